@@ -1,0 +1,332 @@
+"""Every setting, the presets, and the schedules that follow from them. Each setting is also a flag."""
+
+import argparse
+import dataclasses
+import functools
+import math
+import re
+import zlib
+from typing import Any, NoReturn
+
+import numpy as np
+
+
+class UserError(Exception):
+    """Something the user can put right. It is shown as one line, without a traceback."""
+
+
+def setting(default: Any, help: str, allowed: tuple[Any, ...] = (), free: bool = False) -> Any:
+    """`allowed` is a number's least and greatest value, or a word's choices.
+
+    A `free` setting says where and how fast a run goes, not what it is, and may change when it is resumed.
+    """
+    return dataclasses.field(default=default, metadata={"help": help, "allowed": allowed, "free": free})
+
+
+# Presets list only their differences from the defaults, which are the TCSR paper's Table 2.
+RELEASED = dict(gradient_scale=0.5, projector_width=1024, predictor_width=512)
+SMALL = dict(
+    updates=20_000,
+    envs=16,
+    frame_size=64,
+    grey=True,
+    encoder="strided",
+    planes=32,
+    one_hot_actions=True,
+    lstm_size=64,
+    support=10,
+    simulations=16,
+    discount=0.97,
+    acting_every=50,
+    target_every=400,
+    target_lag=False,
+    batch_size=64,
+    shift=2,
+    value_weight=1.0,
+    optimiser="adamw",
+    learning_rate=0.001,
+    weight_decay=0.01,
+    eval_max_frames=12_000,
+    checkpoint_every=1000,
+)
+SMOKE = SMALL | dict(
+    steps=400,
+    updates=60,
+    envs=4,
+    max_frames=240,
+    frame_size=32,
+    planes=8,
+    lstm_size=16,
+    projector_width=32,
+    predictor_width=16,
+    simulations=4,
+    acting_every=10,
+    target_every=20,
+    target_lag=True,
+    batch_size=16,
+    eval_episodes=2,
+    eval_max_frames=400,
+    log_every=5,
+    checkpoint_every=15,
+)
+PRESETS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "efficientzero": RELEASED,
+    "large": RELEASED | dict(reanalysed_share=1.0, max_frames=108_000, blocks=4, envs=8),
+    "small": SMALL,
+    "smoke": SMOKE,
+}
+
+
+# fmt: off
+@dataclasses.dataclass(frozen=True)
+class Config:
+    # The run
+    game: str = setting("Breakout", "the Atari game")
+    tcsr: bool = setting(False, "add the loss on the change between latents")
+    seed: int = setting(0, "decides every random draw", (0, 2**32 - 1))
+    preset: str = setting("paper", "where the other settings start from", tuple(PRESETS))
+    steps: int = setting(100_000, "agent steps, over all environments", (2, 10_000_000))
+    updates: int = setting(120_000, "gradient updates", (1, 10_000_000))
+
+    # Where and how fast it goes
+    out: str = setting("", "the run's folder, if not runs/<game>-<method>-<preset>-s<seed>", free=True)
+    device: str = setting("cpu", "where to compute", ("cpu", "cuda"), free=True)
+    time_limit: float = setting(0.0, "save and stop after this many seconds; 0: never", (0, 10**8), free=True)
+    compile: bool = setting(True, "fold BN, fuse the optimiser; on a GPU compile and capture too", free=True)
+    precision: str = setting("auto", "auto: bf16 where it is fast", ("auto", "bf16", "fp32"), free=True)
+    search: str = setting("auto", "auto: the Triton kernel on a GPU", ("auto", "plain", "triton"), free=True)
+    sweep_batch: int = setting(0, "positions reanalysed at once; 0: to suit the device", (0, 65_536), free=True)
+    checkpoint_every: int = setting(5000, "updates between checkpoints", (1, 10_000_000), free=True)
+    log_every: int = setting(100, "updates between log lines", (1, 100_000))
+
+    # The environment
+    envs: int = setting(4, "games played side by side", (1, 256))
+    max_frames: int = setting(12_000, "frames at which a training game is cut", (4, 1_000_000))
+    frame_size: int = setting(96, "height and width of a frame, a multiple of 16", (16, 256))
+    grey: bool = setting(False, "grey frames in place of RGB")
+    stack: int = setting(4, "frames in an observation", (1, 16))
+
+    # The networks
+    encoder: str = setting("residual", "the paper's, or a cheap one", ("residual", "strided"))
+    planes: int = setting(64, "channels of a latent", (2, 512))
+    blocks: int = setting(1, "residual blocks per stage of the encoder", (1, 16))
+    one_hot_actions: bool = setting(False, "one plane per action, in place of one holding action / A")
+    lstm_size: int = setting(512, "width of the value prefix's LSTM", (1, 4096))
+    horizon: int = setting(5, "steps after which the value prefix starts again", (1, 32))
+    support: int = setting(300, "greatest squashed value", (1, 1000))
+    projector_width: int = setting(256, "width of the SimSiam projectors", (1, 4096))
+    predictor_width: int = setting(64, "bottleneck of the SimSiam predictors", (1, 4096))
+
+    # The search
+    simulations: int = setting(50, "simulations per search", (1, 500))
+    discount: float = setting(0.997**4, "discount per agent step", (0, 1))
+    noise_concentration: float = setting(0.3, "of the Dirichlet noise at the root", (0.01, 100))
+    noise_share: float = setting(0.25, "share of that noise in the root's prior", (0, 1))
+
+    # Replay and targets
+    random_share: float = setting(0.02, "share of the steps played at random before learning", (0, 1))
+    collect_share: float = setting(5 / 6, "share of the updates during which steps are collected", (0.01, 1))
+    acting_every: int = setting(100, "updates between refreshes of the acting network", (1, 10_000_000))
+    target_every: int = setting(200, "updates between target refreshes and their sweeps", (1, 10_000_000))
+    target_lag: bool = setting(True, "give the target network the weights of the refresh before")
+    value_target: str = setting("network", "the value that returns bootstrap from", ("network", "search"))
+    reanalysed_share: float = setting(0.99, "share of policy targets taken from the last sweep", (0, 1))
+    unroll: int = setting(5, "steps the model is unrolled in learning", (1, 32))
+    td_steps: int = setting(5, "rewards in the return of fresh data", (1, 32))
+    priority_exponent: float = setting(0.6, "0 samples uniformly", (0, 1))
+
+    # Learning
+    batch_size: int = setting(256, "positions per update", (2, 4096))
+    shift: int = setting(4, "greatest shift of the augmentation, in pixels", (0, 32))
+    value_weight: float = setting(0.25, "weight of the value loss", (0, 100))
+    consistency_weight: float = setting(2.0, "weight of the consistency loss", (0, 100))
+    tcsr_weight: float = setting(0.2, "weight of the TCSR loss", (0, 100))
+    gradient_scale: float = setting(1.0, "scales the gradient entering each unrolled latent", (0, 1))
+    optimiser: str = setting("sgd", "SGD has momentum 0.9", ("sgd", "adamw"))
+    learning_rate: float = setting(0.2, "at its peak; a tenth of it once collection ends", (0, 10))
+    weight_decay: float = setting(0.0001, "on all weights", (0, 1))
+    max_gradient_norm: float = setting(5.0, "where gradients are clipped", (0.001, 10**6))
+
+    # Evaluation
+    eval_episodes: int = setting(32, "whole games in an evaluation", (1, 256))
+    eval_max_frames: int = setting(108_000, "frames at which a game of the final evaluation is cut", (4, 1_000_000))
+    eval_every: int = setting(0, "updates between evaluations during training; 0: none", (0, 10_000_000))
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            check(field, getattr(self, field.name))
+        if self.frame_size % 16:
+            raise UserError(f"--frame-size must be a multiple of 16, not {self.frame_size}")
+        if self.random_steps > self.capacity:
+            raise UserError(
+                f"--steps {self.steps} is too few: learning needs a batch of {self.batch_size}, which takes "
+                f"{self.whole_rows(self.batch_size)} steps in {self.envs} environments"
+            )
+
+    @property
+    def method(self) -> str:
+        return "tcsr" if self.tcsr else "efficientzero"
+
+    @property
+    def channels(self) -> int:
+        return 1 if self.grey else 3
+
+    @property
+    def frame_shape(self) -> tuple[int, int, int]:
+        return self.frame_size, self.frame_size, self.channels
+
+    @property
+    def latent_cells(self) -> int:
+        return (self.frame_size // 16) ** 2
+
+    @property
+    def bins(self) -> int:
+        return 2 * self.support + 1
+
+    @property
+    def sweep_size(self) -> int:
+        """Enough to fill a GPU, or about what a CPU's caches hold."""
+        suited = 2048 if self.device == "cuda" else max(32, 2**19 // (self.planes * self.latent_cells))
+        return min(self.sweep_batch or suited, self.capacity)
+
+    # Schedules. `update` counts the updates already made. The comments give the values for `paper`.
+
+    @property
+    def capacity(self) -> int:
+        """The steps a run takes: the environments step together, and never exceed the budget."""
+        return self.steps // self.envs * self.envs
+
+    @property
+    def random_steps(self) -> int:  # 2,000
+        return self.whole_rows(max(round(self.random_share * self.capacity), self.batch_size))
+
+    @property
+    def collect_updates(self) -> int:  # 100,000
+        return max(1, round(self.collect_share * self.updates))
+
+    @property
+    def off_policy_steps(self) -> int:  # 30,000: a return loses one reward each time it ages by this much
+        return max(1, round(0.3 * self.steps))
+
+    def whole_rows(self, steps: int) -> int:
+        return math.ceil(steps / self.envs) * self.envs
+
+    def steps_due(self, update: int) -> int:
+        """The steps to be in replay before the next update: the last step arrives with update 100,000."""
+        paced = (self.capacity - self.random_steps) * min(update + 1, self.collect_updates) // self.collect_updates
+        return self.random_steps + paced // self.envs * self.envs
+
+    def work(self, updates: int) -> dict[str, int]:
+        """The steps searched in acting, the positions swept and the updates made by the first `updates`."""
+        return {
+            "acting": self.steps_due(updates - 1) - self.random_steps,
+            "sweeps": sum(self.steps_due(update) for update in range(0, updates, self.target_every)),
+            "learning": updates,
+        }
+
+    def learning_rate_at(self, update: int) -> float:  # up to 0.2 over 1,000 updates; 0.02 after 100,000
+        if update >= self.collect_updates:
+            return self.learning_rate / 10
+        return self.learning_rate * min(1, (update + 1) / (0.01 * self.collect_updates))
+
+    def temperature_at(self, update: int) -> float:
+        progress = update / self.collect_updates
+        return 1.0 if progress < 0.5 else 0.5 if progress < 0.75 else 0.25
+
+    def beta_at(self, update: int) -> float:
+        return 0.4 + 0.6 * update / max(1, self.updates - 1)
+
+    def seed_for(self, purpose: str, *count: int) -> int:
+        """A seed of its own for each piece of a run, such as update 7 or evaluation game 3.
+
+        No piece can disturb another's draws, and the counters are all the random state there is to save.
+        """
+        sequence = np.random.SeedSequence(self.seed, spawn_key=(zlib.crc32(purpose.encode()), *count))
+        return int(sequence.generate_state(1)[0]) >> 1  # the emulator takes 31 bits
+
+
+def preset(name: str, **changes: Any) -> Config:
+    return Config(**PRESETS[name] | changes | {"preset": name})
+
+
+# The command line.
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def describe_limits(field: dataclasses.Field[Any]) -> str:
+    allowed = field.metadata["allowed"]
+    return "one of " + ", ".join(allowed) if field.type is str else "from {:,} to {:,}".format(*allowed)
+
+
+def check(field: dataclasses.Field[Any], value: Any, name: str = "") -> None:
+    name, allowed = name or flag(field.name), field.metadata["allowed"]
+    if type(value) is not field.type and (type(value), field.type) != (int, float):
+        raise UserError(f"{name} must be of type {type(field.default).__name__}, not {value!r}")
+    if allowed and not (value in allowed if field.type is str else allowed[0] <= value <= allowed[1]):
+        raise UserError(f"{name} must be {describe_limits(field)}, not {value!r}")
+
+
+def read(field: dataclasses.Field[Any], name: str, text: str) -> Any:
+    """A flag's value, however it was typed: `CUDA`; `100000`, `100_000`, `100,000`, `1e5` or `100k`."""
+    value: Any = text.strip().lower() if field.metadata["allowed"] else text
+    if field.type is not str:
+        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value):
+            value = value.replace(",", "")
+        try:
+            value = float(re.sub(r"k$", "e3", value))
+        except ValueError:
+            value = None
+        if value is None or (field.type is int and not value.is_integer()):
+            kind = "a whole number" if field.type is int else "a number"
+            raise UserError(f"{name} must be {kind} {describe_limits(field)}, not {text!r}")
+        value = int(value) if field.type is int else value
+    check(field, value, name)
+    return value
+
+
+class Parser(argparse.ArgumentParser):
+    """Makes flags from settings. It reports only the flags given, and a mistake as one line."""
+
+    def __init__(self, description: str | None) -> None:
+        super().__init__(
+            description=description,
+            formatter_class=functools.partial(argparse.RawTextHelpFormatter, max_help_position=44, width=120),
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+
+    def add_setting(self, field: dataclasses.Field[Any], name: str = "", default: str = "") -> None:
+        name, text = name or flag(field.name), field.metadata["help"]
+        if field.metadata["allowed"]:
+            text += f"; {describe_limits(field)}"
+        text += f" [{default}]" if default else ""
+        if field.type is bool:
+            self.add_argument(name, dest=field.name, help=text, action=argparse.BooleanOptionalAction)
+        else:
+            kind = {int: "N", float: "X", str: "NAME"}[type(field.default)]
+            self.add_argument(name, dest=field.name, help=text, metavar=kind, type=functools.partial(read, field, name))
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(" ".join(message.split()))
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+
+
+def parse(argv: list[str] | None) -> dict[str, Any]:
+    """The settings given to `train.py`."""
+    parser = Parser("Train an agent, or carry on with an unfinished run. In brackets: the `paper` preset's values.")
+    parser.usage = "%(prog)s --game NAME [--tcsr] [any other setting]"
+    special = {"game": "required", "preset": "paper on a GPU, else small", "device": "cuda if there is one"}
+    for name, field in FIELDS.items():
+        default = f"{field.default:g}" if field.type is float else str(field.default)
+        parser.add_setting(field, default=special.get(name, default))
+    given = vars(parser.parse_args(argv))
+    if "game" not in given:
+        raise UserError("name a game, as in --game Breakout")
+    return given

@@ -1,0 +1,133 @@
+"""Experience in, batches with targets out. It all stays on the device, in arrays of fixed size.
+
+The environments step together, so step t of environment e is position `t * envs + e`, and the next step of
+the same environment lies `envs` further on. Each frame is stored once, and stacks are gathered when needed.
+
+Axes: B samples, K unrolled steps, J steps looked ahead, A actions, C channels, H and W height and width.
+"""
+
+import functools
+import math
+import os
+
+import torch
+from torch import Tensor
+
+from config import Config, UserError
+
+
+def check_fits(cfg: Config) -> None:
+    """Refuse a replay that is larger than the device's memory, before anything is spent on it."""
+    needed = (cfg.capacity + cfg.envs) * math.prod(cfg.frame_shape)
+    if cfg.device == "cuda":
+        available = torch.cuda.mem_get_info()[0]
+    else:
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > available:
+        raise UserError(
+            f"the replay needs {needed / 1e9:,.1f} GB of memory and the {cfg.device} has {available / 1e9:,.1f} GB: "
+            "lower --steps or --frame-size"
+        )
+
+
+class Replay:
+    # What a checkpoint keeps. The rest comes back by playing `action` through the emulator again.
+    SAVED = ("action", "value", "policy", "acted_policy", "priority")
+
+    def __init__(self, cfg: Config, actions: int, first_frames: Tensor) -> None:
+        self.cfg = cfg
+        zeros = functools.partial(torch.zeros, device=cfg.device)
+        n = cfg.capacity + cfg.envs  # the newest frames wait there for their action
+        self.frame = zeros(n, *cfg.frame_shape, dtype=torch.uint8)  # [n, H, W, C]
+        self.elapsed = zeros(n, dtype=torch.int64)  # steps since the position's episode began
+        self.action = zeros(n, dtype=torch.int64)
+        self.reward = zeros(n)  # for the action, clipped
+        self.terminal = zeros(n, dtype=torch.bool)  # whether the action ended the episode for good
+        self.value = zeros(n)  # to bootstrap from: by the last sweep, or by acting until there is one
+        self.policy = zeros(n, actions)  # likewise
+        self.acted_policy = zeros(n, actions)  # by acting, kept for ever
+        self.priority = zeros(n)  # 0 where nothing is stored
+        self.size = 0
+        self.device_size = zeros((), dtype=torch.int64)  # `size` again: a CUDA graph would freeze a host number
+        self.frame[: cfg.envs] = first_frames
+
+    def add(self, action: Tensor, reward: Tensor, terminal: Tensor, cut: Tensor, next_frame: Tensor) -> None:
+        """Store one step of every environment. After a terminal or a cut, `next_frame` begins a new episode."""
+        now = slice(self.size, self.size + self.cfg.envs)
+        after = slice(now.stop, now.stop + self.cfg.envs)
+        self.action[now], self.reward[now], self.terminal[now] = action, reward.sign(), terminal
+        self.priority[now] = self.priority.max() if self.size else 1.0
+        self.frame[after] = next_frame
+        self.elapsed[after] = (self.elapsed[now] + 1) * ~(terminal | cut).to(self.cfg.device)
+        self.size = now.stop
+        self.device_size.fill_(self.size)
+
+    def label(self, start: int, value: Tensor, policy: Tensor, acted: bool = False) -> None:
+        """Store what a search found for the positions from `start` on."""
+        where = slice(start, start + len(value))
+        self.value[where], self.policy[where] = value, policy
+        if acted:
+            self.acted_policy[where] = policy
+
+    def observations(self, start: int, count: int) -> Tensor:
+        """The stacked frames [count, C, H, W] from `start` on. Past the replay's end, the last repeats."""
+        position = torch.arange(start, start + count, device=self.cfg.device).clamp(max=len(self.frame) - 1)
+        return self.frames(position, ahead=0, last=torch.zeros_like(position))
+
+    def frames(self, position: Tensor, ahead: int, last: Tensor) -> Tensor:
+        """Each position's stack and `ahead` more frames as channels [B, C, H, W], oldest first.
+
+        The episode's first frame stands in for any before it, and that `last` steps on for any after it.
+        """
+        step = torch.arange(1 - self.cfg.stack, ahead + 1, device=position.device)
+        step = step.clamp(-self.elapsed[position, None], last[:, None])
+        frames = self.frame.index_select(0, (position[:, None] + step * self.cfg.envs).flatten())
+        return torch.cat(frames.unflatten(0, step.shape).unbind(1), 3).permute(0, 3, 1, 2)
+
+    def sample(self, beta: Tensor) -> dict[str, Tensor]:
+        """A batch drawn without replacement in proportion to priority^α, with its importance weights."""
+        log_p = self.priority.log() * self.cfg.priority_exponent
+        log_p = torch.where(self.priority > 0, log_p, -torch.inf)
+        gumbel = -(-torch.rand_like(log_p).clamp(min=1e-20).log()).log()
+        position = (log_p + gumbel).topk(self.cfg.batch_size).indices  # the Gumbel top-k trick
+        weight = ((log_p[position].min() - log_p[position]) * beta).exp()  # (size * p)^-β over the largest
+        return self.batch(position) | {"weight": weight}
+
+    def batch(self, position: Tensor) -> dict[str, Tensor]:
+        """Inputs and targets for unrolling K steps from each position [B]."""
+        cfg, K = self.cfg, self.cfg.unroll
+        j = torch.arange(K + cfg.td_steps + 1, device=position.device)[:, None]  # [J, 1]
+        ahead = (position + j * cfg.envs).clamp(max=len(self.frame) - 1)
+        alive = (ahead < self.device_size) & (self.elapsed[ahead] == self.elapsed[position] + j)  # [J, B]
+        last = alive.sum(0) - 1  # the last step that is stored and in this episode
+        ahead = position + j.minimum(last) * cfg.envs  # nothing beyond it is ever read
+        reward, value = self.reward[ahead] * alive, self.value[ahead] * alive
+
+        # The n-step return from each k. Older data is further off-policy, and gets a shorter n. After a
+        # terminal the value is known to be 0. After a cut nothing is known, so the return stops short of it.
+        k, ended = j[: K + 1], self.terminal[ahead[-1]]
+        age = self.device_size - position
+        n = (cfg.td_steps - age // cfg.off_policy_steps).clamp(min=1)
+        stop = (k + n).minimum(last + ended)  # [K + 1, B]
+        since = (j.T - k)[:, :, None]  # [K + 1, J, 1]
+        summed = (since >= 0) & (j < stop[:, None])
+        rewards = (summed * cfg.discount ** since.clamp(min=0) * reward).sum(1)
+        returns = rewards + cfg.discount ** (stop - k).clamp(min=0) * value.gather(0, stop)
+
+        same_prefix = (j.T <= k[:K]) & (j.T // cfg.horizon == k[:K] // cfg.horizon)  # [K, J]
+        reanalysed = torch.rand(len(position), 1, device=position.device) < cfg.reanalysed_share
+        steps = ahead[: K + 1]
+        return {
+            "position": position,  # [B]
+            "frames": self.frames(position, K, last),  # [B, (stack + K) * C, H, W]
+            "action": self.action[ahead[:K]],  # [K, B]
+            "prefix": (same_prefix[:, :, None] * reward).sum(1),  # [K, B], known where alive[:-1]
+            "policy": torch.where(reanalysed, self.policy[steps], self.acted_policy[steps]),  # [K + 1, B, A]
+            "value": returns,  # [K + 1, B]
+            "value_known": (k < stop) | ((k == stop) & ended),  # [K + 1, B]
+            "alive": alive[: K + 1],  # [K + 1, B]
+        }
+
+    def prioritise(self, position: Tensor, error: Tensor) -> None:
+        """Make each position's value error its priority. A NaN is left for the log to report."""
+        self.priority[position] = torch.where(error.isfinite(), error + 1e-6, self.priority[position])

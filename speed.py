@@ -1,0 +1,148 @@
+"""Where the speed comes from: wrappers around the ordinary networks and functions of the other files.
+
+Nothing here changes what is computed, beyond rounding. benchmarks/bench.py turns them on one at a time.
+"""
+
+import copy
+import ctypes
+import dataclasses
+import importlib.util
+import os
+import platform
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from config import Config, UserError
+
+Net = TypeVar("Net", bound=nn.Module)
+Function = TypeVar("Function", bound=Callable[..., Any])
+Weights = dict[str, Tensor]
+BN_EPSILON = 1e-5  # PyTorch's default
+
+
+@dataclasses.dataclass(frozen=True)
+class Speed:
+    """The techniques in use. With none of them, the program is plain float32 PyTorch."""
+
+    channels_last: bool = False
+    bf16: bool = False
+    folded: bool = False  # frozen networks have their BN folded into the layer before
+    fused: bool = False  # the optimiser is one kernel
+    kernel: bool = False  # the search uses Triton
+    compiled: bool = False
+    captured: bool = False  # searches and updates replay as CUDA graphs
+
+    @staticmethod
+    def choose(cfg: Config) -> "Speed":
+        cuda = cfg.device == "cuda"
+        kernel = cfg.search == "triton" or (cfg.search == "auto" and cuda)
+        if cuda and not torch.cuda.is_available():
+            raise UserError("--device cuda was asked for, but PyTorch finds no GPU")
+        if kernel and not importlib.util.find_spec("triton"):
+            raise UserError("Triton is not installed: install it, or pass --search plain --no-compile")
+        if kernel and not cuda and os.environ.get("TRITON_INTERPRET") != "1":
+            raise UserError("--search triton needs a GPU, or TRITON_INTERPRET=1 in the environment")
+        return Speed(
+            channels_last=True,
+            bf16=has_fast_bf16(cuda) if cfg.precision == "auto" else cfg.precision == "bf16",
+            folded=cfg.compile,
+            fused=cfg.compile,
+            kernel=kernel,
+            compiled=cfg.compile and cuda,  # on a CPU it would need a C++ compiler
+            captured=cfg.compile and cuda,
+        )
+
+    def place(self, net: Net, device: str) -> Net:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        return net.to(device=device, memory_format=layout)  # type: ignore[call-overload]
+
+    def autocast(self, device: str) -> torch.autocast:
+        # With its cache on, a no_grad pass can leave detached weights for the pass that needs gradients.
+        return torch.autocast("cuda" if device == "cuda" else "cpu", torch.bfloat16, self.bf16, cache_enabled=False)
+
+    def freeze(self, net: Net) -> Net:
+        """A copy for inference, to be filled by `load`. It holds bf16 weights, so no call has to cast them."""
+        frozen = copy.deepcopy(net)
+        for name, module in list(frozen.named_modules()):
+            match list(module.children()) if self.folded and isinstance(module, nn.Sequential) else []:
+                case [nn.Conv2d() | nn.Linear() as layer, nn.BatchNorm2d() | nn.BatchNorm1d()]:
+                    layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)))
+                    frozen.set_submodule(name, nn.Sequential(layer))
+        return frozen.to(torch.bfloat16 if self.bf16 else torch.float32).eval().requires_grad_(False)
+
+    def compile(self, function: Function) -> Function:
+        return cast(Function, torch.compile(function, fullgraph=True, dynamic=False)) if self.compiled else function
+
+    def capture(self, function: Function) -> Function:
+        return cast(Function, Captured(function)) if self.captured else function
+
+
+def load(frozen: nn.Module, weights: Weights) -> None:
+    """Copy an ordinary network's weights into a frozen one: in place, so that its CUDA graph sees them."""
+    weights, wanted = dict(weights), frozen.state_dict()
+    for name in weights.keys() - wanted.keys():
+        if name.endswith(".1.running_var"):  # of a folded BN, which is a scale and a shift of the layer before
+            at = name.removesuffix("1.running_var")
+            scale = weights[at + "1.weight"] * (weights[name] + BN_EPSILON).rsqrt()
+            bias = weights.get(at + "0.bias", 0) - weights[at + "1.running_mean"]
+            weights[at + "0.weight"] = (weights[at + "0.weight"].movedim(0, -1) * scale).movedim(-1, 0)
+            weights[at + "0.bias"] = bias * scale + weights[at + "1.bias"]
+    for name, tensor in wanted.items():
+        tensor.copy_(weights[name])
+
+
+class Captured:
+    """A function from tensors to a tuple of tensors that, once warm, replays as one CUDA graph.
+
+    Capture needs a few ordinary calls first. They are the caller's own first calls, and capturing runs
+    nothing, so warming up never makes an update that the run did not ask for.
+    """
+
+    WARM_UP = 3
+
+    def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
+        self.function, self.calls = function, 0
+        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        self.calls += 1
+        if self.calls <= self.WARM_UP:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self.stream):
+                self.outputs = self.function(*inputs)
+            torch.cuda.synchronize()
+        else:
+            if self.calls == self.WARM_UP + 1:
+                self.inputs = [tensor.clone() for tensor in inputs]
+                with torch.cuda.graph(self.graph, stream=self.stream):
+                    self.outputs = self.function(*self.inputs)
+            for fixed, tensor in zip(self.inputs, inputs, strict=True):
+                fixed.copy_(tensor)
+            self.graph.replay()
+        return tuple(tensor.clone() for tensor in self.outputs)  # the next replay overwrites them
+
+
+def has_fast_bf16(cuda: bool) -> bool:
+    if cuda:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def tune_process() -> None:
+    """Settings for the whole process, so only a command's `main` should call this."""
+    torch.backends.cudnn.benchmark = True  # shapes are fixed: find the best convolution for each, once
+    if platform.libc_ver()[0] == "glibc":
+        # By default every large tensor is mapped afresh and given back, and a CPU run spends much of its
+        # time in page faults. Have malloc keep the memory.
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+
+
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"

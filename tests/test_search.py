@@ -1,0 +1,182 @@
+"""Both searches, on whole trees with table-driven models. Without a GPU the kernel runs in Triton's interpreter."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mcts_kernel
+
+CASES = json.loads(Path(os.environ.get("SEARCH_CASES") or Path(__file__).with_name("search_cases.json")).read_bytes())
+DISCOUNT = 0.997**4
+KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+both = pytest.mark.parametrize("kernel", [pytest.param(False, id="plain"), pytest.param(True, id="triton", marks=needs_triton)])
+
+
+def search(tables, roots, kernel, simulations=20, horizon=5, device=None, **options):
+    """Search a model whose latent is a state number and whose memory is the sum of its rewards."""
+    device = device or (KERNEL_DEVICE if kernel else "cpu")
+    following = torch.as_tensor(tables["next"], device=device)
+    reward, value, logits = (
+        torch.as_tensor(tables[name], dtype=torch.float32, device=device) for name in ("reward", "value", "logits")
+    )
+
+    def model(state, memory, action):
+        after, prefix = following[state, action], memory[:, 0] + reward[state, action]
+        return after, prefix[:, None], prefix, value[after], logits[after]
+
+    roots = torch.as_tensor(roots, device=device)
+    options = {name: torch.as_tensor(x, device=device) for name, x in options.items() if x is not None}
+    memory = torch.zeros(len(roots), 1, device=device)
+    tree = mcts_kernel.search(
+        model, roots, memory, logits[roots],
+        simulations=simulations, discount=DISCOUNT, horizon=horizon, kernel=kernel, **options,
+    )  # fmt: skip
+    return mcts_kernel.Tree(*(array.cpu() for array in tree))
+
+
+def random_tables(actions, states=20):
+    return {
+        "next": torch.randint(states, (states, actions)),
+        "reward": torch.randn(states, actions) * (torch.rand(states, actions) < 0.4),
+        "value": torch.randn(states),
+        "logits": 2 * torch.randn(states, actions),
+    }
+
+
+def flat_tables(actions):
+    zeros = torch.zeros(1, actions)
+    return {"next": zeros.long(), "reward": zeros, "value": [0.0], "logits": zeros}
+
+
+def random_options(trees, actions, simulations=20):
+    legal = torch.rand(trees, actions) < 0.6
+    legal[torch.arange(trees), torch.randint(actions, (trees,))] = True
+    noise = torch.distributions.Dirichlet(torch.full((trees, actions), 0.3)).sample()
+    return {"legal": legal, "noise": noise, "ties": torch.rand(simulations + 1, actions, trees)}
+
+
+@both
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_cases(case, kernel):
+    tree = search(case, case["roots"], kernel, case["simulations"], case["horizon"], noise=case["noise"])
+    assert tree.root_visits.tolist() == case["visits"]
+    assert tree.root_value.tolist() == pytest.approx(case["root_value"], rel=1e-4, abs=1e-4)
+
+
+@needs_triton
+@pytest.mark.parametrize("actions, trees, horizon", [(3, 1, 5), (6, 13, 2), (18, 259, 5), (40, 7, 1)])
+def test_kernel_grows_the_same_trees_as_the_plain_search(actions, trees, horizon):
+    tables, roots, options = random_tables(actions), torch.randint(20, (trees,)), random_options(trees, actions)
+    plain, kernel = (search(tables, roots, kernel, horizon=horizon, **options) for kernel in (False, True))
+    torch.testing.assert_close(kernel._asdict(), plain._asdict())
+
+
+@both
+@pytest.mark.parametrize("actions", [3, 6, 18, 40])
+def test_a_tree_does_not_depend_on_its_batch(actions, kernel):
+    tables, roots, options = random_tables(actions), torch.randint(20, (11,)), random_options(11, actions, 12)
+
+    def visits(which):
+        picked = {name: x[..., which] if name == "ties" else x[which] for name, x in options.items()}
+        return search(tables, roots[which], kernel, 12, **picked).root_visits
+
+    together = visits(torch.arange(11))
+    for which in torch.randperm(11), torch.tensor([4]):
+        assert torch.equal(visits(which), together[which])
+
+
+@both
+def test_illegal_actions_get_no_prior_and_no_visits_at_any_depth(kernel):
+    tables, options = random_tables(6), random_options(9, 6)
+    tables["reward"] += 50 * ~options["legal"][0]  # tempting for the first tree
+    tree = search(tables, torch.arange(9), kernel, **options)
+    assert tree.depth.max() > 2
+    assert tree.legal.gather(0, tree.action[1:]).all()
+    assert (tree.prior * ~tree.legal == 0).all()
+    torch.testing.assert_close(tree.prior.sum(1), torch.ones(21, 9))
+
+
+@both
+def test_ties_are_uniform_over_legal_actions_or_go_to_the_lowest(kernel):
+    trees = 1500
+    legal, roots = torch.tensor([[False, True, True, False, True]] * trees), [0] * trees
+    first = search(flat_tables(5), roots, kernel, 1, legal=legal, ties=torch.rand(2, 5, trees)).root_visits
+    assert first.mean(0).tolist() == pytest.approx([0, 1 / 3, 1 / 3, 0, 1 / 3], abs=0.04)
+    assert search(flat_tables(5), roots, kernel, 1, legal=legal).root_visits.mean(0).tolist() == [0, 1, 0, 0, 0]
+
+
+def test_noise_is_a_quarter_of_the_root_prior_over_legal_actions():
+    tree = search(flat_tables(3), [0], False, 2, legal=[[True, True, False]], noise=[[0.1, 0.4, 0.5]])
+    assert tree.prior[0, :, 0].tolist() == pytest.approx([0.375 + 0.05, 0.375 + 0.2, 0])
+    assert tree.prior[1, :, 0].tolist() == [0.5, 0.5, 0]
+
+
+@both
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("table", ["value", "reward"])
+def test_a_nan_ends_the_search_and_shows_in_its_value(table, kernel):
+    tables = random_tables(3)
+    tables[table] *= torch.nan
+    tree = search(tables, [0, 1], kernel, 8)
+    assert tree.root_value.isnan().all()
+    assert tree.root_visits.sum(1).tolist() == [8, 8]
+
+
+@given(st.integers(0, 10**6), st.integers(1, 8), st.integers(1, 15), st.integers(1, 6))
+def test_any_tree_is_consistent_with_its_model(seed, actions, simulations, horizon):
+    torch.manual_seed(seed)
+    tables = random_tables(actions)
+    tree = search(tables, [3], False, simulations, horizon, **random_options(1, actions, simulations))
+    parent, action, states = tree.parent[:, 0], tree.action[:, 0], [3]
+    for node in range(1, simulations + 1):
+        edge = states[parent[node]], action[node]
+        states.append(tables["next"][edge])
+        assert tree.child[parent[node], action[node], 0] == node
+        assert tree.reward[node, 0] == pytest.approx(tables["reward"][edge], abs=1e-5)
+    for node in range(simulations + 1):
+        assert tree.visits[node, 0] == 1 + tree.visits[parent == node, 0].sum()
+
+
+COMPILE = """
+import triton, torch, mcts_kernel
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+tree = mcts_kernel.plant(51, torch.ones(18, 1, dtype=torch.bool), None)
+types = {torch.int64: "*i64", torch.float32: "*fp32", torch.bool: "*i1"}
+signature = {name: types[array.dtype] for name, array in tree._asdict().items()}
+signature |= {"leaf": "i32", "discount": "fp32", "horizon": "i32", "B": "i32"}
+for actions in 4, 18:
+    constants = {"N": 51, "A": actions, "PADDED_N": 64, "PADDED_A": triton.next_power_of_2(actions), "BLOCK": 8}
+    source = ASTSource(mcts_kernel.jitted(), signature | dict.fromkeys(constants, "constexpr"), constants)
+    binary = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 1})
+    assert binary.asm["cubin"].startswith(b"\\x7fELF")
+"""
+
+
+@needs_triton
+def test_the_kernel_compiles_for_an_h100(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", COMPILE], check=True, env=environment, cwd=Path(mcts_kernel.__file__).parent)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("actions, trees", [(4, 4), (6, 1537), (18, 4099), (40, 255)])
+def test_kernel_matches_the_plain_search_on_a_gpu(actions, trees):
+    tables, roots = random_tables(actions, 500), torch.randint(500, (trees,))
+    options = random_options(trees, actions, 50)
+    plain = search(tables, roots, False, 50, device="cuda", **options)
+    kernel, again = (search(tables, roots, True, 50, **options) for _ in range(2))
+    torch.testing.assert_close(kernel._asdict(), again._asdict(), rtol=0, atol=0)  # a race would show here
+    same = (kernel.child == plain.child).all(0).all(0)
+    assert same.float().mean() >= 0.99  # rounding may settle a near tie the other way
+    torch.testing.assert_close(kernel.root_value[same], plain.root_value[same], rtol=1e-4, atol=1e-4)
