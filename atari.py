@@ -77,11 +77,16 @@ def find_game(text: str) -> str:
 class Step(NamedTuple):
     """One step of E environments. Where a game ended or was cut, `frame` is the next game's first."""
 
-    frame: Tensor  # [E, H, W, C] uint8
+    frame: Tensor  # [E, C, H, W] uint8
     reward: Tensor  # [E] not clipped
     terminal: Tensor  # [E] the game is over, or a life is lost
     cut: Tensor  # [E] the game reached the frame cap
     scores: dict[int, float]  # environment: the score of the whole game that it has just finished
+
+
+def channels_first(frames: np.ndarray) -> Tensor:
+    """The emulator's [E, 1, H, W, 3] or, in grey, [E, 1, H, W] as [E, C, H, W]."""
+    return torch.tensor(frames).view(len(frames), *frames.shape[2:4], -1).permute(0, 3, 1, 2).contiguous()
 
 
 class Games:
@@ -106,9 +111,8 @@ class Games:
             episodic_life=False,  # would restart the whole game at each lost life
         )
         self.actions = int(self.emulator.single_action_space.n)  # type: ignore[attr-defined]
-        self.shape = len(seeds), *cfg.frame_shape
         frame, info = self.emulator.reset(seed=np.array(seeds))
-        self.first_frame = torch.tensor(frame).view(self.shape)
+        self.first_frame = channels_first(frame)
         self.lives, self.score = info["lives"], np.zeros(len(seeds))
         self.checksum = zlib.crc32(frame)  # of all that has been seen, to tell whether a replayed run is the same
 
@@ -125,7 +129,7 @@ class Games:
         self.score[finished] = 0
         self.checksum = zlib.crc32(reward, zlib.crc32(frame, self.checksum))
         return Step(
-            frame=torch.tensor(frame).view(self.shape),
+            frame=channels_first(frame),
             reward=torch.tensor(reward, dtype=torch.float32),
             terminal=torch.tensor(over | life_lost),
             cut=torch.tensor(cut & ~over),

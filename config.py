@@ -26,15 +26,16 @@ def setting(default: Any, help: str, allowed: tuple[Any, ...] = (), free: bool =
 # Presets list only their differences from the defaults, which are the TCSR paper's Table 2.
 RELEASED = dict(gradient_scale=0.5, projector_width=1024, predictor_width=512)
 SMALL = dict(
-    updates=20_000,
-    envs=16,
-    frame_size=64,
+    updates=12_000,
+    envs=32,
+    frame_size=48,
     grey=True,
     encoder="strided",
     planes=32,
     one_hot_actions=True,
     lstm_size=64,
     support=10,
+    projector_width=128,
     simulations=16,
     discount=0.97,
     acting_every=50,
@@ -175,7 +176,7 @@ class Config:
 
     @property
     def frame_shape(self) -> tuple[int, int, int]:
-        return self.frame_size, self.frame_size, self.channels
+        return self.channels, self.frame_size, self.frame_size
 
     @property
     def latent_cells(self) -> int:

@@ -45,7 +45,7 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
         while len(finished) < n:
             if stop:
                 raise KeyboardInterrupt
-            plan = planner(torch.cat(frames, 3).permute(0, 3, 1, 2))
+            plan = planner(torch.cat(frames, 1))
             if not plan.value.isfinite().all():
                 raise UserError("the network gives NaN values, so it cannot be evaluated")
             step = games.step(plan.policy.argmax(1))

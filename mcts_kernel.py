@@ -263,7 +263,7 @@ def _advance(
     # Descend.
     actions = tl.arange(0, PADDED_A)[None, :]
     allowed = tl.load(legal + actions * B + trees[:, None], real[:, None] & (actions < A), 0) != 0  # [BLOCK, A]
-    growing = real & (leaf + 1 < N)
+    growing = tl.where(real, leaf + 1, N) < N  # after the last simulation there is only the backup
     walking = growing
     node, chosen = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64)
     stand_in = tl.zeros([BLOCK], tl.float32)

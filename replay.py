@@ -38,7 +38,7 @@ class Replay:
         self.cfg = cfg
         zeros = functools.partial(torch.zeros, device=cfg.device)
         n = cfg.capacity + cfg.envs  # the newest frames wait there for their action
-        self.frame = zeros(n, *cfg.frame_shape, dtype=torch.uint8)  # [n, H, W, C]
+        self.frame = zeros(n, *cfg.frame_shape, dtype=torch.uint8)  # [n, C, H, W]
         self.elapsed = zeros(n, dtype=torch.int64)  # steps since the position's episode began
         self.action = zeros(n, dtype=torch.int64)
         self.reward = zeros(n)  # for the action, clipped
@@ -82,11 +82,11 @@ class Replay:
         step = torch.arange(1 - self.cfg.stack, ahead + 1, device=position.device)
         step = step.clamp(-self.elapsed[position, None], last[:, None])
         frames = self.frame.index_select(0, (position[:, None] + step * self.cfg.envs).flatten())
-        return torch.cat(frames.unflatten(0, step.shape).unbind(1), 3).permute(0, 3, 1, 2)
+        return frames.view(len(position), -1, *frames.shape[2:])
 
     def sample(self, beta: Tensor) -> dict[str, Tensor]:
         """A batch drawn without replacement in proportion to priority^α, with its importance weights."""
-        log_p = self.priority.log() * self.cfg.priority_exponent
+        log_p = self.priority.clamp(min=1e-6).log() * self.cfg.priority_exponent  # a CPU is slow at log(0)
         log_p = torch.where(self.priority > 0, log_p, -torch.inf)
         gumbel = -(-torch.rand_like(log_p).clamp(min=1e-20).log()).log()
         position = (log_p + gumbel).topk(self.cfg.batch_size).indices  # the Gumbel top-k trick

@@ -203,9 +203,8 @@ def augment(frames: Tensor, shift: int) -> Tensor:
     # Padding with the border and cropping back is the same as reading at shifted, clamped coordinates.
     y = (torch.arange(H, device=device)[:, None] + down).clamp(0, H - 1)
     x = (torch.arange(W, device=device) + across).clamp(0, W - 1)
-    source = (torch.arange(B, device=device)[:, None, None] * H + y) * W + x
-    pixels = frames.permute(0, 2, 3, 1).reshape(-1, C).index_select(0, source.flatten())
-    return pixels.view(B, H, W, C).float().mul_(brightness / 255).permute(0, 3, 1, 2)
+    shifted = frames.flatten(2).gather(2, (y * W + x).view(B, 1, H * W).expand(B, C, H * W))
+    return shifted.view(B, C, H, W).float().mul_(brightness / 255)
 
 
 class SimSiam(nn.Module):
@@ -257,9 +256,9 @@ class Learner(nn.Module):
         All steps share one augmentation, or the changes that TCSR learns from would be mostly noise.
         """
         cfg = self.cfg
-        pixels = augment(frames, cfg.shift).permute(0, 2, 3, 1)
-        stacks = [pixels[..., k * cfg.channels : (k + cfg.stack) * cfg.channels] for k in range(cfg.unroll + 1)]
-        return self.model.representation(torch.cat(stacks).permute(0, 3, 1, 2))
+        frames = augment(frames, cfg.shift)
+        stacks = [frames[:, k * cfg.channels : (k + cfg.stack) * cfg.channels] for k in range(cfg.unroll + 1)]
+        return self.model.representation(torch.cat(stacks))
 
     def predict_prefixes(self, latents: Tensor) -> Tensor:
         """ŝ_1..ŝ_K as [K * B, C, H, W] to the logits of their value prefixes."""
