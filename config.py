@@ -51,8 +51,8 @@ SMALL = dict(
     checkpoint_every=1000,
 )
 SMOKE = SMALL | dict(
-    steps=400,
-    updates=60,
+    steps=200,
+    updates=40,
     envs=4,
     max_frames=240,
     frame_size=32,
@@ -61,14 +61,14 @@ SMOKE = SMALL | dict(
     projector_width=32,
     predictor_width=16,
     simulations=4,
-    acting_every=10,
-    target_every=20,
+    acting_every=5,
+    target_every=10,
     target_lag=True,
     batch_size=16,
     eval_episodes=2,
     eval_max_frames=400,
     log_every=5,
-    checkpoint_every=15,
+    checkpoint_every=10,
 )
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
@@ -218,14 +218,6 @@ class Config:
         """The steps to be in replay before the next update: the last step arrives with update 100,000."""
         paced = (self.capacity - self.random_steps) * min(update + 1, self.collect_updates) // self.collect_updates
         return self.random_steps + paced // self.envs * self.envs
-
-    def work(self, updates: int) -> dict[str, int]:
-        """The steps searched in acting, the positions swept and the updates made by the first `updates`."""
-        return {
-            "acting": self.steps_due(updates - 1) - self.random_steps,
-            "sweeps": sum(self.steps_due(update) for update in range(0, updates, self.target_every)),
-            "learning": updates,
-        }
 
     def learning_rate_at(self, update: int) -> float:  # up to 0.2 over 1,000 updates; 0.02 after 100,000
         if update >= self.collect_updates:

@@ -231,7 +231,7 @@ def _advance(
     PADDED_N: tl.constexpr,
     PADDED_A: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     B = B.to(tl.int64)  # makes every offset 64 bits wide
     trees = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)  # [BLOCK]
     real = trees < B

@@ -47,6 +47,7 @@ class Replay:
         self.policy = zeros(n, actions)  # likewise
         self.acted_policy = zeros(n, actions)  # by acting, kept for ever
         self.priority = zeros(n)  # 0 where nothing is stored
+        self.discounts = cfg.discount ** torch.arange(cfg.unroll + cfg.td_steps + 1, device=cfg.device)  # [J]
         self.size = 0
         self.device_size = zeros((), dtype=torch.int64)  # `size` again: a CUDA graph would freeze a host number
         self.frame[: cfg.envs] = first_frames
@@ -111,10 +112,10 @@ class Replay:
         stop = (k + n).minimum(last + ended)  # [K + 1, B]
         since = (j.T - k)[:, :, None]  # [K + 1, J, 1]
         summed = (since >= 0) & (j < stop[:, None])
-        rewards = (summed * cfg.discount ** since.clamp(min=0) * reward).sum(1)
-        returns = rewards + cfg.discount ** (stop - k).clamp(min=0) * value.gather(0, stop)
+        rewards = (summed * self.discounts[since.clamp(min=0)] * reward).sum(1)
+        returns = rewards + self.discounts[(stop - k).clamp(min=0)] * value.gather(0, stop)
 
-        same_prefix = (j.T <= k[:K]) & (j.T // cfg.horizon == k[:K] // cfg.horizon)  # [K, J]
+        same_prefix = (k[:K] >= j.T) & (j.T // cfg.horizon == k[:K] // cfg.horizon)  # [K, J]
         reanalysed = torch.rand(len(position), 1, device=position.device) < cfg.reanalysed_share
         steps = ahead[: K + 1]
         return {

@@ -52,7 +52,8 @@ class RunFolder:
             with zipfile.ZipFile(self.checkpoint_file) as archive:
                 if archive.testzip():  # torch.load does not check the checksums that torch.save writes
                     raise ValueError("wrong checksum")
-            return torch.load(self.checkpoint_file, map_location="cpu", weights_only=True)
+            checkpoint = torch.load(self.checkpoint_file, map_location="cpu", weights_only=True)
+            return checkpoint | {name: int(checkpoint[name]) for name in ("update", "log_bytes")}
 
     def check_matches(self, cfg: Config) -> None:
         """Refuse a folder that holds anything but the run that `cfg` describes. Changes nothing."""
@@ -74,23 +75,29 @@ class RunFolder:
             for file in self.path.iterdir()
         )
 
-    def is_started(self) -> bool:
-        return self.checkpoint_file.exists() or (self.log_file.exists() and self.log_file.stat().st_size > 0)
-
     @contextlib.contextmanager
-    def open(self, cfg: Config, machine: dict[str, Any]) -> Iterator[None]:
-        """Make the folder if it is new, and keep other commands from training in it meanwhile."""
+    def lock(self) -> Iterator[None]:
+        """Keep other commands from training here. A new folder goes again if nothing gets written to it."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         with self.log_file.open("ab") as self.log_stream:
             try:
                 fcntl.flock(self.log_stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UserError(f"another command is training in {self.path}") from None
-            if not self.config_file.exists():
-                versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy", "ale-py")}
-                about = {"versions": versions | {"python": platform.python_version()}, "machine": machine}
-                write_json(self.config_file, {"format": FORMAT} | dataclasses.asdict(cfg) | about)
-            yield
+            try:
+                yield
+            finally:
+                if self.is_unused():
+                    self.log_file.unlink()
+                    with contextlib.suppress(OSError):  # another run may have moved in beside it
+                        for folder in made:
+                            folder.rmdir()
+
+    def begin(self, cfg: Config, machine: dict[str, Any]) -> None:
+        versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy", "ale-py")}
+        about = {"versions": versions | {"python": platform.python_version()}, "machine": machine}
+        write_json(self.config_file, {"format": FORMAT} | dataclasses.asdict(cfg) | about)
 
     def log(self, line: dict[str, Any]) -> None:
         self.log_stream.write(json.dumps(line).encode() + b"\n")
@@ -101,11 +108,16 @@ class RunFolder:
         with writing(self.checkpoint_file) as file:
             torch.save(state | {"log_bytes": self.log_file.stat().st_size}, file)
 
-    def rewind_log(self, checkpoint: dict[str, Any]) -> None:
-        """Drop the lines written after the checkpoint: the run is about to write them again."""
-        if self.log_file.stat().st_size < checkpoint["log_bytes"]:
+    def rewind(self) -> dict[str, Any] | None:
+        """The checkpoint to resume from, if the run has begun. Later log lines go: they will be written again."""
+        logged = self.log_file.stat().st_size
+        if not logged and not self.checkpoint_file.exists():
+            return None
+        checkpoint = self.checkpoint()
+        if logged < checkpoint["log_bytes"]:
             raise UserError(f"{self.log_file} is damaged: it is shorter than when the checkpoint was made")
         self.log_stream.truncate(checkpoint["log_bytes"])
+        return checkpoint
 
     def finish(self, result: dict[str, Any]) -> None:
         write_json(self.result_file, result)

@@ -6,6 +6,7 @@ Nothing here changes what is computed, beyond rounding. benchmarks/bench.py turn
 import copy
 import ctypes
 import dataclasses
+import gc
 import importlib.util
 import os
 import platform
@@ -41,7 +42,7 @@ class Speed:
         kernel = cfg.search == "triton" or (cfg.search == "auto" and cuda)
         if cuda and not torch.cuda.is_available():
             raise UserError("--device cuda was asked for, but PyTorch finds no GPU")
-        if kernel and not importlib.util.find_spec("triton"):
+        if (kernel or (cfg.compile and cuda)) and not importlib.util.find_spec("triton"):
             raise UserError("Triton is not installed: install it, or pass --search plain --no-compile")
         if kernel and not cuda and os.environ.get("TRITON_INTERPRET") != "1":
             raise UserError("--search triton needs a GPU, or TRITON_INTERPRET=1 in the environment")
@@ -116,6 +117,7 @@ class Captured:
             torch.cuda.synchronize()
         else:
             if self.calls == self.WARM_UP + 1:
+                gc.collect()  # an old graph freed in the middle of a capture would spoil it
                 self.inputs = [tensor.clone() for tensor in inputs]
                 with torch.cuda.graph(self.graph, stream=self.stream):
                     self.outputs = self.function(*self.inputs)

@@ -54,7 +54,7 @@ def scalar_loss(logits: Tensor, target: Tensor) -> Tensor:
 
 
 def conv(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Sequential:
-    layer = nn.Conv2d(inputs, outputs, size, stride, padding=1 if size == 3 else 0, bias=size == 1)
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=1 if size == 3 else 0, bias=False)
     return nn.Sequential(layer, nn.BatchNorm2d(outputs))
 
 
@@ -66,9 +66,20 @@ def relu() -> nn.Module:
     return nn.ReLU(inplace=True)
 
 
-def features(planes: int) -> nn.Sequential:
-    """The start of a head: a latent, thinned to a few planes and flattened."""
-    return nn.Sequential(conv(planes, HEAD_PLANES, size=1), relu(), nn.Flatten())
+def flatten(latent: Tensor) -> Tensor:
+    """[B, C, H, W] to [B, H * W * C], which is how a channels-last tensor already lies in memory."""
+    return latent.permute(0, 2, 3, 1).flatten(1)
+
+
+class Features(nn.Module):
+    """The start of a head: a 1x1 convolution, written as the linear layer on each cell that it is."""
+
+    def __init__(self, planes: int) -> None:
+        super().__init__()
+        self.planes, self.thin = planes, dense(planes, HEAD_PLANES)
+
+    def forward(self, latent: Tensor) -> Tensor:
+        return self.thin(flatten(latent).reshape(-1, self.planes)).relu_().view(len(latent), -1)
 
 
 def readout(inputs: int, outputs: int) -> nn.Sequential:
@@ -133,7 +144,7 @@ class ValuePrefix(nn.Module):
 
     def __init__(self, cfg: Config) -> None:
         super().__init__()
-        self.features = features(cfg.planes)
+        self.features = Features(cfg.planes)
         self.from_input = nn.Linear(HEAD_PLANES * cfg.latent_cells, 4 * cfg.lstm_size)
         self.from_hidden = nn.Linear(cfg.lstm_size, 4 * cfg.lstm_size)
         for weight in [*self.from_input.parameters(), *self.from_hidden.parameters()]:
@@ -159,8 +170,8 @@ class Prediction(nn.Module):
     def __init__(self, cfg: Config, actions: int) -> None:
         super().__init__()
         self.block = Block(cfg.planes)
-        self.value = nn.Sequential(features(cfg.planes), readout(HEAD_PLANES * cfg.latent_cells, cfg.bins))
-        self.policy = nn.Sequential(features(cfg.planes), readout(HEAD_PLANES * cfg.latent_cells, actions))
+        self.value = nn.Sequential(Features(cfg.planes), readout(HEAD_PLANES * cfg.latent_cells, cfg.bins))
+        self.policy = nn.Sequential(Features(cfg.planes), readout(HEAD_PLANES * cfg.latent_cells, actions))
 
     def forward(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         shared = self.block(latent)
@@ -180,7 +191,7 @@ class Model(nn.Module):
 
     def observe(self, observation: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Stacked uint8 frames [B, C, H, W] to a root: latent, empty memory, value and policy logits."""
-        latent = self.representation(observation.to(self.dynamics.codes.dtype).div_(255))
+        latent = self.representation(observation.to(self.dynamics.codes.dtype) / 255)
         value, policy = self.prediction(latent)
         return latent.permute(0, 2, 3, 1), latent.new_zeros(len(latent), self.memory_size), to_scalar(value), policy
 
@@ -277,8 +288,8 @@ class Learner(nn.Module):
         latents = torch.cat(self.unroll(observation, batch["action"]))  # the heads take all steps as one batch
         value, policy = (logits.unflatten(0, (-1, B)) for logits in self.model.prediction(latents))
         prefix = self.predict_prefixes(latents[B:]).unflatten(0, (-1, B))
-        unrolled = latents.flatten(1).unflatten(0, (-1, B))  # [K + 1, B, C * H * W]
-        targets = self.encode_targets(batch["frames"]).flatten(1).unflatten(0, (-1, B))
+        unrolled = flatten(latents).unflatten(0, (-1, B))  # [K + 1, B, H * W * C]
+        targets = flatten(self.encode_targets(batch["frames"])).unflatten(0, (-1, B))
         log_policy, alive = policy.float().log_softmax(-1), batch["alive"]
 
         losses = {  # name: (weight, loss per step and sample, where it counts)

@@ -3,14 +3,13 @@
 import contextlib
 import signal
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from config import Config, UserError
+from config import UserError
 
 
 @contextlib.contextmanager
@@ -39,43 +38,12 @@ def deferred_signals() -> Iterator[list[int]]:
 
 def bar(total: int, layout: str, **options: Any) -> "tqdm[Any]":
     """A progress bar that redraws seldom when it goes to a file."""
-    return tqdm(total=total, bar_format=layout, mininterval=0.5 if sys.stderr.isatty() else 30, miniters=0, **options)
+    interval = 0.5 if sys.stderr.isatty() else 30
+    return tqdm(total=total, bar_format=layout, mininterval=interval, miniters=0, dynamic_ncols=True, **options)
 
 
-class Clock:
-    """Where a run's time goes, and so how much is left. It never affects what the run does."""
-
-    def __init__(self, cfg: Config) -> None:
-        self.cfg = cfg
-        self.seconds = {"acting": 0.0, "sweeps": 0.0, "learning": 0.0}
-        self.phase, self.since = "", 0.0
-
-    def enter(self, phase: str) -> None:
-        """Charge the time from now on to `phase`, or with "" to none."""
-        if phase == self.phase:
-            return
-        if self.cfg.device == "cuda":
-            torch.cuda.synchronize()
-        now = time.perf_counter()
-        if self.phase:
-            self.seconds[self.phase] += now - self.since
-        self.phase, self.since = phase, now
-
-    @property
-    def total(self) -> float:
-        return sum(self.seconds.values())
-
-    def left(self, update: int) -> float:
-        """Each phase at its pace so far. Sweeps go by the positions they search, which grow with the replay."""
-        done, whole = self.cfg.work(update), self.cfg.work(self.cfg.updates)
-        return sum(seconds * (whole[name] / done[name] - 1) for name, seconds in self.seconds.items() if done[name])
-
-    def shares(self) -> str:
-        return " ".join(f"{name} {seconds / self.total:.0%}" for name, seconds in self.seconds.items())
-
-
-def status(line: dict[str, Any], score: float | None, clock: Clock) -> str:
+def status(line: dict[str, Any], seconds_left: float, shares: str) -> str:
     """The text beside the training bar, from the latest log line."""
-    losses = " ".join(f"{name[5:8]} {value:.2f}" for name, value in line.items() if name.startswith("loss_"))
-    left = tqdm.format_interval(clock.left(line["update"]))
-    return f"{left} left | score {'-' if score is None else f'{score:.1f}'} | {losses} | {clock.shares()}"
+    score = "-" if line["score"] is None else f"{line['score']:.1f}"
+    losses = " ".join(f"{name[5:]} {value:.2f}" for name, value in line.items() if name.startswith("loss_"))
+    return f"{tqdm.format_interval(seconds_left)} left | score {score} | {shares} | {losses}"

@@ -1,6 +1,8 @@
 """Train an agent: one loop that acts, reanalyses and learns."""
 
+import contextlib
 import dataclasses
+import math
 import statistics
 import sys
 import time
@@ -12,6 +14,7 @@ from torch import Tensor
 import atari
 import config
 import terminal
+from clock import Clock
 from config import Config, UserError
 from eval import describe, evaluate
 from planner import Planner, snapshot
@@ -48,10 +51,11 @@ class Trainer:
 
         self.update = 0  # updates made
         self.swept = 0  # positions reanalysed since the last update
+        self.evaluated = 0  # the update of the last evaluation during training
         self.scores: list[float] = []  # of all finished training games
         self.figures: list[Tensor] = []  # one row per update since the last log line
         self.figure_names: list[str] = []
-        self.clock = terminal.Clock(cfg)
+        self.clock = Clock(cfg)
 
     def advance(self) -> bool:
         """Do the next small piece of the run, and say whether it was an update. It can stop after any."""
@@ -147,6 +151,13 @@ class Trainer:
             "rewards_in_replay": int(self.replay.reward.count_nonzero()),
         }
 
+    def evaluation_line(self, signals: list[int]) -> dict[str, Any]:
+        self.check_finite()
+        self.clock.enter("")
+        played = evaluate(self.cfg, self.speed, self.model, min(self.cfg.eval_max_frames, 12_000), signals)
+        self.evaluated = self.update
+        return self.position() | {"eval_score": played.mean, "eval_max_frames": played.max_frames}
+
     def position(self) -> dict[str, Any]:
         return {"update": self.update, "env_steps": self.replay.size, "seconds": round(self.clock.total, 2)}
 
@@ -156,6 +167,7 @@ class Trainer:
         return {
             "update": self.update,
             "swept": self.swept,
+            "evaluated": self.evaluated,
             "env_steps": self.replay.size,
             "actions": self.games.actions,
             "checksum": self.games.checksum,
@@ -172,7 +184,8 @@ class Trainer:
     def restore(self, state: dict[str, Any]) -> None:
         """Go back to a `state`. The emulator cannot be saved, so it plays the stored actions again."""
         cfg = self.cfg
-        for action in state["replay"]["action"][: state["env_steps"]].view(-1, cfg.envs):
+        actions = state["replay"]["action"][: state["env_steps"]].view(-1, cfg.envs)
+        for action in terminal.bar(len(actions), "replaying the games {bar:15} {remaining} left", iterable=actions):
             self.play(action)
         if self.games.checksum != state["checksum"]:
             raise ValueError("its actions no longer give the same frames; has ale-py's version changed?")
@@ -184,56 +197,63 @@ class Trainer:
         self.next_target = state["next_target"]
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state["optimiser"]})
         self.optimiser.param_groups[0]["lr"] = self.learning_rate  # loading put a copy in its place
-        self.update, self.swept, self.clock.seconds = state["update"], state["swept"], state["seconds"]
+        self.update, self.swept, self.evaluated = state["update"], state["swept"], state["evaluated"]
+        self.clock.seconds = state["seconds"]
         self.figures = [row.to(cfg.device) for row in state["figures"]]
 
 
 def loop(trainer: Trainer, folder: RunFolder, signals: list[int]) -> None:
     """Train until the last update, a signal or the time limit, and end with a checkpoint."""
-    cfg, began = trainer.cfg, time.monotonic()
+    cfg, clock = trainer.cfg, trainer.clock
+    deadline = time.monotonic() + (cfg.time_limit or math.inf)
     with terminal.bar(cfg.updates, "{percentage:3.0f}% {bar:10} {n}/{total} {desc}", initial=trainer.update) as bar:
-        while trainer.update < cfg.updates and not signals and not 0 < cfg.time_limit < time.monotonic() - began:
-            if not trainer.advance():
-                continue
-            if trainer.update % cfg.log_every == 0 or trainer.update == cfg.updates:
-                line = trainer.log_line()
-                folder.log(line)
-                bar.set_description_str(terminal.status(line, line["score"], trainer.clock), refresh=False)
-            if cfg.eval_every and trainer.update % cfg.eval_every == 0:
-                trainer.check_finite()
-                trainer.clock.enter("")
-                played = evaluate(cfg, trainer.speed, trainer.model, min(cfg.eval_max_frames, 12_000))
-                folder.log(trainer.position() | {"eval_score": played.mean, "eval_max_frames": played.max_frames})
-            if trainer.update % cfg.checkpoint_every == 0 and trainer.update < cfg.updates:
-                folder.save(trainer.state())
-            bar.update()
+        while trainer.update < cfg.updates and not signals and time.monotonic() < deadline:
+            if cfg.eval_every and trainer.update >= trainer.evaluated + cfg.eval_every:
+                with contextlib.suppress(KeyboardInterrupt):  # after a signal, it is done again on resuming
+                    folder.log(trainer.evaluation_line(signals))
+            elif trainer.advance():
+                if trainer.update % cfg.log_every == 0 or trainer.update == cfg.updates:
+                    line = trainer.log_line()
+                    folder.log(line)
+                    bar.desc = terminal.status(line, clock.left(trainer.update), clock.shares())
+                if trainer.update % cfg.checkpoint_every == 0 and trainer.update < cfg.updates:
+                    folder.save(trainer.state())
+                bar.update()
     folder.save(trainer.state())
 
 
-def train(cfg: Config, announcement: str = "") -> dict[str, Any] | None:
-    """Start or continue the run that `cfg` describes. Gives its result, or None if it stopped early."""
+def train(cfg: Config, why: str = "as asked") -> dict[str, Any] | None:
+    """Start or continue the run that `cfg` describes. Gives its result, or None at the time limit."""
     folder, speed = RunFolder.of(cfg), Speed.choose(cfg)
     folder.check_matches(cfg)
     if result := folder.result():
         print(f"{folder.path} is already finished, with a mean score of {result['mean']:.1f}.")
         return result
     check_fits(cfg)
-    checkpoint = folder.checkpoint() if folder.is_started() else None
-    print(announcement, flush=True)
-    trainer = Trainer(cfg, speed)
 
-    with folder.open(cfg, {"hardware": hardware(cfg.device)} | dataclasses.asdict(speed)):
+    with folder.lock():
+        checkpoint = folder.rewind()
+        print(
+            f"Preset {cfg.preset}, {why}: {cfg.method} on {cfg.game}, {cfg.capacity:,} steps and {cfg.updates:,} "
+            f"updates, then {cfg.eval_episodes} games cut at {cfg.eval_max_frames:,} frames.",
+            f"Resuming {folder.path} at update {checkpoint['update']:,}."
+            if checkpoint
+            else f"Writing to {folder.path}.",
+            sep="\n",
+            flush=True,
+        )
+        trainer = Trainer(cfg, speed)
         if checkpoint:
-            print(f"Resuming {folder.path} from its checkpoint.", flush=True)
             with reading(folder.checkpoint_file):
                 trainer.restore(checkpoint)
-            folder.rewind_log(checkpoint)
         else:
+            folder.begin(cfg, {"hardware": hardware(cfg.device)} | dataclasses.asdict(speed))
             folder.save(trainer.state())
+
         with terminal.deferred_signals() as signals:
             loop(trainer, folder, signals)
         if signals or trainer.update < cfg.updates:
-            print(f"Saved {folder.path} at update {trainer.update:,}. The same command carries on from there.")
+            print(f"Saved at update {trainer.update:,}. The same command carries on from there.")
             if signals:
                 sys.exit(128 + signals[0])
             return None
@@ -257,12 +277,7 @@ def main(argv: list[str] | None = None) -> None:
         why = "as asked" if "preset" in given else f"the default on a {'GPU' if device == 'cuda' else 'CPU'}"
         cfg = config.preset(given.pop("preset", "paper" if device == "cuda" else "small"), **given)
         tune_process()
-        train(
-            cfg,
-            f"Preset {cfg.preset}, {why}: {cfg.method} on {cfg.game}, {cfg.capacity:,} steps and {cfg.updates:,} "
-            f"updates, then {cfg.eval_episodes} games cut at {cfg.eval_max_frames:,} frames. "
-            f"Writing to {RunFolder.of(cfg).path}.",
-        )
+        train(cfg, why)
 
 
 if __name__ == "__main__":

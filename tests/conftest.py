@@ -19,3 +19,9 @@ def seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def emulate(monkeypatch):
+    """Put a fake from fakes.py in the emulator's place."""
+    return lambda fake: monkeypatch.setattr("atari.AtariVectorEnv", fake)

@@ -18,7 +18,10 @@ CASES = json.loads(Path(os.environ.get("SEARCH_CASES") or Path(__file__).with_na
 DISCOUNT = 0.997**4
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-both = pytest.mark.parametrize("kernel", [pytest.param(False, id="plain"), pytest.param(True, id="triton", marks=needs_triton)])
+interpreted = [needs_triton, pytest.mark.slow]
+both = pytest.mark.parametrize(
+    "kernel", [pytest.param(False, id="plain"), pytest.param(True, id="triton", marks=interpreted)]
+)
 
 
 def search(tables, roots, kernel, simulations=20, horizon=5, device=None, **options):
@@ -73,6 +76,7 @@ def test_cases(case, kernel):
 
 
 @needs_triton
+@pytest.mark.slow
 @pytest.mark.parametrize("actions, trees, horizon", [(3, 1, 5), (6, 13, 2), (18, 259, 5), (40, 7, 1)])
 def test_kernel_grows_the_same_trees_as_the_plain_search(actions, trees, horizon):
     tables, roots, options = random_tables(actions), torch.randint(20, (trees,)), random_options(trees, actions)
@@ -141,7 +145,7 @@ def test_any_tree_is_consistent_with_its_model(seed, actions, simulations, horiz
         edge = states[parent[node]], action[node]
         states.append(tables["next"][edge])
         assert tree.child[parent[node], action[node], 0] == node
-        assert tree.reward[node, 0] == pytest.approx(tables["reward"][edge], abs=1e-5)
+        assert tree.reward[node, 0].item() == pytest.approx(tables["reward"][edge].item(), abs=1e-5)
     for node in range(simulations + 1):
         assert tree.visits[node, 0] == 1 + tree.visits[parent == node, 0].sum()
 

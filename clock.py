@@ -1,0 +1,59 @@
+"""Where a run's time goes, and so how much is left. The clock never affects what a run computes."""
+
+import math
+import statistics
+import time
+
+import torch
+
+from config import Config
+
+PHASES = "acting", "sweeps", "learning"
+
+
+def work(cfg: Config, updates: int) -> dict[str, int]:
+    """The searches for acting, slices of sweeps and updates that a run makes up to the end of `updates`."""
+    sweeps = range(0, updates, cfg.target_every)  # each longer than the last, as the replay grows
+    return {
+        "acting": (cfg.steps_due(updates - 1) - cfg.random_steps) // cfg.envs,
+        "sweeps": sum(math.ceil(cfg.steps_due(update) / cfg.sweep_size) for update in sweeps),
+        "learning": updates,
+    }
+
+
+class Clock:
+    def __init__(self, cfg: Config) -> None:
+        self.cfg, self.whole = cfg, work(cfg, cfg.updates)
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.phase, self.since = "", 0.0
+        self.marks: dict[str, tuple[int, float]] = {}  # each phase's work and seconds at the last estimate
+        self.paces: dict[str, list[float]] = {phase: [] for phase in PHASES}
+
+    def enter(self, phase: str) -> None:
+        """Charge the time from now on to `phase`, or with "" to none."""
+        if phase == self.phase:
+            return
+        if self.cfg.device == "cuda":
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        if self.phase:
+            self.seconds[self.phase] += now - self.since
+        self.phase, self.since = phase, now
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+    def left(self, update: int) -> float:
+        """Each phase's remaining work at its recent pace. A median forgets a slow start, such as compiling."""
+        left = 0.0
+        for phase, done in work(self.cfg, update).items():
+            done_before, seconds_before = self.marks.get(phase, (0, 0.0))
+            if done > done_before:
+                self.paces[phase].append((self.seconds[phase] - seconds_before) / (done - done_before))
+            self.marks[phase] = done, self.seconds[phase]
+            left += (self.whole[phase] - done) * statistics.median_low(self.paces[phase][-9:] or [0.0])
+        return left
+
+    def shares(self) -> str:
+        return " ".join(f"{phase} {seconds / self.total:.0%}" for phase, seconds in self.seconds.items())

@@ -1,0 +1,93 @@
+"""Stand-ins for ale-py's vector environment, whose every frame and reward a test can predict."""
+
+from types import SimpleNamespace
+
+import numpy as np
+
+import config
+from speed import Speed
+from train import Trainer
+
+
+def tiny(**changes):
+    """The smoke preset in float32, so that tests mean the same on every CPU."""
+    return config.preset("smoke", **{"precision": "fp32"} | changes)
+
+
+def trainer_at(update, cfg, speed=None):
+    trainer = Trainer(cfg, speed or Speed.choose(cfg))
+    while trainer.update < update:
+        trainer.advance()
+    return trainer
+
+
+class Emulator:
+    """Restarts a game in the step that ends it. Subclasses give `start`, `move` and `draw`."""
+
+    single_action_space = SimpleNamespace(n=3)
+
+    def __init__(self, game, num_envs, max_num_frames_per_episode, img_height, grayscale, **_):
+        self.n, self.cap = num_envs, max_num_frames_per_episode // 4
+        self.shape = (num_envs, 1, img_height, img_height) + (() if grayscale else (3,))
+        self.game, self.t = np.zeros(num_envs, int), np.zeros(num_envs, int)
+
+    def reset(self, seed):
+        self.random = [np.random.default_rng(s) for s in seed]
+        for env in range(self.n):
+            self.start(env)
+        return self.screens(), {"lives": np.ones(self.n, int)}
+
+    def step(self, actions):
+        reward, over = (np.array(x) for x in zip(*map(self.move, range(self.n), actions), strict=True))
+        self.t += 1
+        cut = self.t >= self.cap
+        for env in np.flatnonzero(over | cut):
+            self.game[env], self.t[env] = self.game[env] + 1, 0
+            self.start(env)
+        return self.screens(), reward, over, cut, {"lives": np.ones(self.n, int)}
+
+    def screens(self):
+        screens = np.zeros(self.shape, np.uint8)
+        for env in range(self.n):
+            self.draw(env, screens[env, 0])
+        return screens
+
+    def start(self, env):
+        pass
+
+
+def labelled(length, reward=lambda env, game, t: 1):
+    """A game that lasts `length(env, game)` steps, and writes (env, game, t) into its first three pixels."""
+
+    class Labelled(Emulator):
+        def move(self, env, action):
+            game, t = self.game[env], self.t[env]
+            return reward(env, game, t), t + 1 == length(env, game)
+
+        def draw(self, env, screen):
+            for i, number in enumerate((env, self.game[env], self.t[env])):
+                screen[0, i] = number % 256
+
+    return Labelled
+
+
+class Catch(Emulator):
+    """A ball falls for four steps down one of four columns. Being under it then scores 1, else 0.
+
+    Chance scores a quarter. Only the last step is rewarded, but the moves that earn it come earlier.
+    """
+
+    def start(self, env):
+        self.__dict__.setdefault("places", {})[env] = list(self.random[env].integers(4, size=2))
+
+    def move(self, env, action):
+        ball, paddle = self.places[env]
+        self.places[env][1] = paddle = min(max(paddle + action - 1, 0), 3)
+        over = self.t[env] == 3
+        return int(over and ball == paddle), over
+
+    def draw(self, env, screen):
+        (ball, paddle), cell = self.places[env], len(screen) // 4
+        top = self.t[env] * cell * 3 // 4
+        screen[top : top + cell // 2, ball * cell : (ball + 1) * cell] = 255
+        screen[-cell // 2 :, paddle * cell : (paddle + 1) * cell] = 255

@@ -1,0 +1,74 @@
+"""Presets, schedules, seeds and flags."""
+
+import dataclasses
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import config
+from config import UserError
+
+
+def test_the_papers_schedules():
+    cfg = config.preset("paper")
+    assert [cfg.steps_due(u) for u in (0, 49_999, 99_998, 99_999, 119_999)] == [2000, 51_000, 99_996, 100_000, 100_000]
+    rates = [cfg.learning_rate_at(u) for u in (0, 499, 999, 99_999, 100_000)]
+    assert rates == pytest.approx([0.0002, 0.1, 0.2, 0.2, 0.02])
+    assert [cfg.temperature_at(u) for u in (49_999, 50_000, 74_999, 75_000)] == [1, 0.5, 0.5, 0.25]
+    assert (cfg.beta_at(0), cfg.beta_at(119_999), cfg.off_policy_steps) == (0.4, 1, 30_000)
+
+
+def test_a_run_can_end_with_its_last_step_and_no_drop():
+    cfg = config.preset("large", updates=100_000, collect_share=1)
+    assert cfg.learning_rate_at(999) == cfg.learning_rate_at(99_999) == 0.2
+    assert cfg.steps_due(99_998) < cfg.steps_due(99_999) == 100_000
+
+
+def test_how_the_published_presets_differ():
+    def differences(name):
+        paper = dataclasses.asdict(config.preset("paper"))
+        return {key: value for key, value in dataclasses.asdict(config.preset(name)).items() if value != paper[key]}
+
+    released = {"gradient_scale": 0.5, "projector_width": 1024, "predictor_width": 512}
+    assert differences("efficientzero") == released | {"preset": "efficientzero"}
+    larger = {"preset": "large", "reanalysed_share": 1, "max_frames": 108_000, "blocks": 4, "envs": 8}
+    assert differences("large") == released | larger
+
+
+@given(st.sampled_from(list(config.PRESETS)), st.integers(256, 200_000), st.integers(1, 300))
+def test_any_schedule_starts_with_a_batch_and_spends_its_budget(name, steps, updates):
+    cfg = config.preset(name, steps=steps, updates=updates)
+    due = [cfg.steps_due(update) for update in range(updates)]
+    assert due == sorted(due) and due[0] >= cfg.batch_size
+    assert steps - cfg.envs < due[-1] <= steps
+
+
+def test_no_two_games_share_a_seed():
+    seeds = [
+        config.preset("paper", seed=seed).seed_for(purpose, i)
+        for seed in range(10)
+        for purpose in ("game", "evaluation game")
+        for i in range(32)
+    ]
+    assert len(set(seeds)) == 640 and min(seeds) >= 0 and max(seeds) < 2**31
+
+
+@pytest.mark.parametrize("text", ["100000", "100_000", "100,000", "1e5", "100k", "100K", " 100000\r"])
+def test_a_number_can_be_written_many_ways(text):
+    given = config.parse(["--game", "Pong", "--steps", text, "--preset", "Small", "--no-compile"])
+    assert given == {"game": "Pong", "steps": 100_000, "preset": "small", "compile": False}
+    assert type(given["steps"]) is int
+
+
+@pytest.mark.parametrize("text", ["1,5", "0,997", "nan", "inf", "many", "", "2"])
+def test_a_doubtful_number_is_refused(text):
+    with pytest.raises(UserError, match="--discount must be.*from 0 to 1"):
+        config.parse(["--game", "Pong", "--discount", text])
+
+
+def test_help_has_one_line_per_setting(capsys):
+    with pytest.raises(SystemExit):
+        config.parse(["--help"])
+    lines = capsys.readouterr().out.partition("exit\n")[2].splitlines()
+    assert [line.split()[0].rstrip(",") for line in lines] == [config.flag(name) for name in config.FIELDS]

@@ -1,0 +1,77 @@
+"""The evaluation protocol."""
+
+import pytest
+import torch
+from fakes import labelled, tiny
+
+import eval as evaluation
+import mcts_kernel
+from config import UserError
+from planner import Plan
+from speed import Speed
+from tcsr import Model
+
+
+@pytest.fixture
+def idle(monkeypatch):
+    """An agent that always takes action 0, at no cost. Gives the observations it was shown."""
+    seen = []
+
+    def plan(self, observation):
+        seen.append(observation)
+        return Plan(torch.tensor([0.6, 0.4]).expand(len(observation), 2), torch.zeros(len(observation)))
+
+    monkeypatch.setattr("planner.Planner.__call__", plan)
+    return seen
+
+
+def play(max_frames, model=None):
+    return evaluation.evaluate(tiny(), Speed(), model or Model(tiny(), 3), max_frames)
+
+
+def test_short_and_long_games_count_once_each(emulate, idle):
+    emulate(labelled(lambda env, game: (10 + game, 1000)[env]))
+    assert play(108_000) == ([10, 1000], [False, False], 108_000)
+
+
+def test_the_stack_begins_with_the_first_frame_repeated(emulate, idle):
+    emulate(labelled(lambda *_: 5))
+    play(100)
+    steps = [observation[0, :, 0, 2].tolist() for observation in idle]
+    assert steps == [[0, 0, 0, 0], [0, 0, 0, 1], [0, 0, 1, 2], [0, 1, 2, 3], [1, 2, 3, 4]]
+
+
+def test_an_agent_that_never_fires_is_cut_and_shows_progress(idle, capsys):
+    played = play(400)
+    assert played == ([0, 0], [True, True], 400) and len(idle) == 100
+    assert "of at most 100" in capsys.readouterr().err
+    assert "2 of them cut (*) at 400 frames" in evaluation.describe("Breakout", played)
+
+
+def test_there_is_no_root_noise(emulate, monkeypatch):
+    emulate(labelled(lambda *_: 1))
+    search, priors = mcts_kernel.search, []
+
+    def spy(*args, **options):
+        tree = search(*args, **options)
+        priors.append(tree.prior[0])
+        return tree
+
+    monkeypatch.setattr("mcts_kernel.search", spy)
+    play(100)
+    torch.testing.assert_close(priors, [torch.full((3, 2), 1 / 3)])
+
+
+def test_a_nan_network_gets_no_score(emulate):
+    emulate(labelled(lambda *_: 5))
+    model = Model(tiny(), 3)
+    model.representation[0][0].weight.data.fill_(torch.nan)
+    with pytest.raises(UserError, match="NaN"):
+        play(100, model)
+
+
+def test_scores_are_shown_beside_the_published_ones():
+    played = evaluation.Evaluation([10, 22.2], [False, True], 12_000)
+    rows = [line.split() for line in evaluation.describe("Breakout", played).splitlines()]
+    assert ["this", "agent", "16.1", "0.500"] in rows and ["TCSR,", "published", "300.8", "10.385"] in rows
+    assert evaluation.describe("Carnival", played).endswith("no reference")

@@ -1,0 +1,151 @@
+"""Each fast path gives the plain path's results, and the GPU path is checked as far as it can be without one."""
+
+import dataclasses
+
+import pytest
+import torch
+from fakes import Catch, tiny, trainer_at
+from torch._inductor import config as inductor_config
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import config
+import eval as evaluation
+import train
+from planner import Planner, snapshot
+from speed import Speed
+from tcsr import Model
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(autouse=True)
+def exact(emulate):
+    emulate(Catch)
+    torch.compiler.reset()
+    same_draws = inductor_config.patch(fallback_random=True)  # compiled code draws as eager code does
+    with same_draws, torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield
+
+
+def settings(**changes):
+    """The paper's architecture and optimiser, small. Every schedule moves within the first few updates."""
+    paper = dict(encoder="residual", grey=False, one_hot_actions=False, optimiser="sgd", gradient_scale=0.5, tcsr=True)
+    quick = dict(steps=160, updates=12, learning_rate=0.01, acting_every=2, target_every=3, sweep_batch=24, unroll=2)
+    return tiny(**paper | quick | changes)
+
+
+def assert_alike(a, b, tolerance):
+    for name in "action", "policy":
+        assert torch.equal(getattr(a.replay, name), getattr(b.replay, name))
+    close = dict(rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(a.figures, b.figures, **close)
+    torch.testing.assert_close(a.replay.priority, b.replay.priority, **close)
+    torch.testing.assert_close(a.learner.state_dict(), b.learner.state_dict(), **close)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("speed, tolerance", [(Speed(folded=True), 1e-4), (Speed(True, bf16=True, folded=True), 0.1)])
+def test_a_frozen_paper_network_gives_the_plain_outputs(speed, tolerance, device):
+    cfg = config.preset("paper", device=device)
+    model = speed.place(Model(cfg, 4), device).eval()
+    frozen = Planner(cfg, speed, model)
+    for weight in model.state_dict().values():
+        if weight.is_floating_point():
+            weight.add_(torch.randn_like(weight), alpha=0.1 if weight.dim() == 1 else 0.005)
+    frozen.load(snapshot(model))
+    assert not any("BatchNorm2d" in type(module).__name__ for module in frozen.model.modules())
+
+    def outputs(net):
+        latent, memory, value, logits = net.observe(observation)
+        return [x.float() for x in (value, logits, *net.imagine(latent, memory, torch.tensor([0, 3], device=device)))]
+
+    observation = torch.randint(256, (2, 12, 96, 96), dtype=torch.uint8, device=device)
+    torch.testing.assert_close(outputs(frozen.model), outputs(model), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
+def test_the_fused_optimiser_follows_the_plain_one_as_the_rate_changes(optimiser):
+    plain, fused = (trainer_at(0, settings(optimiser=optimiser), Speed(True, fused=fused)) for fused in (False, True))
+    for rate in 0.01, 0.05, 0.002:
+        for trainer in plain, fused:
+            torch.manual_seed(int(1000 * rate))
+            for parameter in trainer.learner.parameters():
+                parameter.grad = torch.randn_like(parameter)
+            trainer.learning_rate.fill_(rate)
+            trainer.optimiser.step()
+    torch.testing.assert_close(fused.learner.state_dict(), plain.learner.state_dict())
+
+
+def test_a_channels_last_update_is_the_plain_update():
+    assert_alike(trainer_at(1, settings(), Speed(channels_last=True)), trainer_at(1, settings(), Speed()), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_compiled_whole_graphs_give_the_eager_run(device):
+    """`Speed.compile` asks for a full graph, so a graph break raises here. So does compiling again."""
+    cfg, eager = settings(device=device, sweep_batch=4), Speed(channels_last=True, folded=True, fused=True)
+    compiled = trainer_at(1, cfg, dataclasses.replace(eager, compiled=True))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        while compiled.update < 3:
+            compiled.advance()
+    assert_alike(compiled, trainer_at(3, cfg, eager), 2e-3)
+
+
+class OnlyMeta(TorchDispatchMode):
+    """Also refuses the CPU scalars that the meta device lets through, and that a CUDA graph would freeze."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        assert all(x.is_meta for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)), function
+        return function(*args, **kwargs or {})
+
+
+@pytest.fixture
+def meta_trainer(monkeypatch):
+    cfg = settings()
+    object.__setattr__(cfg, "device", "meta")
+    trainer = trainer_at(0, cfg, Speed(channels_last=True, folded=True))
+    trainer.optimiser = torch.optim.SGD(trainer.learner.parameters(), lr=0.1, momentum=0.9)  # meta has no fused one
+    return trainer
+
+
+def test_a_search_and_an_update_read_nothing_back(meta_trainer):
+    with OnlyMeta():
+        plan = meta_trainer.target(meta_trainer.replay.observations(0, 8))
+        (figures,) = meta_trainer.gradient_step()
+    assert (plan.policy.shape, plan.value.shape, figures.shape) == ((8, 3), (8,), (7,))
+
+
+def test_the_meta_device_would_catch_a_read(meta_trainer, monkeypatch):
+    monkeypatch.setattr(meta_trainer.replay, "prioritise", lambda position, error: error.max().item())
+    with pytest.raises(RuntimeError, match="meta"):
+        meta_trainer.gradient_step()
+
+
+def test_what_a_gpu_turns_on_and_no_compile_turns_off(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    cfg = config.preset("paper", device="cuda", precision="bf16")
+    assert all(dataclasses.astuple(Speed.choose(cfg)))
+    assert Speed.choose(dataclasses.replace(cfg, compile=False)) == Speed(channels_last=True, bf16=True, kernel=True)
+    assert not Speed.choose(dataclasses.replace(cfg, search="plain")).kernel
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
+def test_captured_graphs_give_the_eager_run(optimiser):
+    """Twelve updates, over which the learning rate, β, the replay's size and the frozen weights all change."""
+    cfg, eager = settings(device="cuda", optimiser=optimiser), Speed(True, folded=True, fused=True, kernel=True)
+    captured = trainer_at(12, cfg, dataclasses.replace(eager, captured=True))
+    assert captured.fast_update.calls > captured.fast_update.WARM_UP + 2
+    assert_alike(captured, trainer_at(12, cfg, eager), 1e-4)
+
+
+@pytest.mark.gpu
+def test_a_gpu_run_with_everything_on_resumes_and_evaluates_on_a_cpu(tmp_path, capsys):
+    cfg = settings(device="cuda", precision="auto", sweep_batch=4, eval_episodes=4, out=str(tmp_path))
+    assert train.train(dataclasses.replace(cfg, time_limit=2.0)) is None  # compiling takes longer
+    assert train.train(cfg)["updates"] == 12
+    evaluation.main([str(tmp_path), "--device", "cpu"])
+    assert "after 12 of 12 updates" in capsys.readouterr().out

@@ -1,0 +1,179 @@
+"""The loop: what it refreshes when, that it repeats and resumes to the bit, and that it learns."""
+
+import json
+import os
+import signal
+
+import pytest
+import torch
+from fakes import Catch, labelled, tiny, trainer_at
+
+import clock
+import config
+import train
+from config import UserError
+from planner import snapshot
+from run_folder import RunFolder
+
+
+def outcome(folder):
+    """All that a run computed: its log and result without the times, its weights and its replay."""
+    folder = RunFolder(folder)
+    log = [json.loads(line) | {"seconds": 0} for line in folder.log_file.read_text().splitlines()]
+    checkpoint = folder.checkpoint()
+    tensors = {name: {k: v.tolist() for k, v in checkpoint[name].items()} for name in ("learner", "replay")}
+    return {"log": log, "result": folder.result() | {"seconds": 0}} | tensors
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, rtol=0, atol=0)
+
+
+@pytest.fixture(autouse=True)
+def catch(emulate):
+    emulate(Catch)
+
+
+def short(tmp_path, name, **changes):
+    settings = dict(
+        steps=120, updates=12, acting_every=2, target_every=4, sweep_batch=24, checkpoint_every=3, tcsr=True
+    )
+    return tiny(out=str(tmp_path / name), **settings | changes)
+
+
+@pytest.mark.parametrize("lag, age_of_target", [(True, 3), (False, 6)])
+def test_the_frozen_networks_are_as_old_as_they_should_be(lag, age_of_target):
+    trainer, history = trainer_at(0, tiny(steps=80, updates=9, acting_every=2, target_every=3, target_lag=lag)), {}
+    while trainer.update < 8:
+        trainer.advance()
+        history[trainer.update] = snapshot(trainer.model)
+    assert_same(trainer.acting.weights, history[8])
+    assert_same(trainer.target.weights, history[age_of_target])
+
+
+@pytest.mark.parametrize("fold", [False, True])
+def test_a_refreshed_network_gives_the_online_networks_outputs(fold):
+    trainer = trainer_at(10, tiny(compile=fold, learning_rate=0.01))
+    observation, action = trainer.replay.observations(0, 8), torch.arange(8) % 3
+    root = trainer.model.eval().observe(observation)
+    assert root[2].std() > 1e-4
+    torch.testing.assert_close(trainer.acting.observe(observation), root, atol=1e-4, rtol=1e-4)
+    step = trainer.model.imagine(*root[:2], action)
+    torch.testing.assert_close(trainer.acting.imagine(*root[:2], action), step, atol=1e-4, rtol=1e-4)
+
+
+def test_acting_and_reanalysis_move_no_bn_statistics():
+    trainer = trainer_at(1, tiny(compile=False))
+    models = trainer.model, trainer.acting.model, trainer.target.model
+    before = [snapshot(model) for model in models]
+    trainer.act()
+    trainer.reanalyse()
+    assert_same([snapshot(model) for model in models], before)
+
+
+@pytest.mark.parametrize("value_target", ["network", "search"])
+def test_a_sweep_labels_every_stored_position_and_no_other(value_target):
+    trainer = trainer_at(20, tiny(sweep_batch=48, target_lag=False, value_target=value_target))
+    replay, acted = trainer.replay, trainer.replay.acted_policy.clone()
+    size = replay.size
+    replay.value[:], replay.policy[:] = 99, 99
+    while trainer.update == 20:
+        trainer.advance()
+    assert replay.size % 48 and (replay.value[replay.size :] == 99).all()
+    torch.testing.assert_close(replay.policy[: replay.size].sum(1), torch.ones(replay.size))
+    network = trainer.target.observe(replay.observations(0, replay.size))[2]
+    assert torch.allclose(replay.value[: replay.size], network, atol=1e-5) == (value_target == "network")
+    assert_same(replay.acted_policy[:size], acted[:size])
+
+
+@pytest.mark.parametrize("rewarded", [False, True])
+def test_the_log_counts_rewards_in_replay(emulate, rewarded):
+    emulate(labelled(lambda *_: 1000, lambda env, game, t: -3 * (rewarded and t == 1)))
+    line = trainer_at(1, tiny()).log_line()
+    assert line["rewards_in_replay"] == 4 * rewarded and line["score"] is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
+def test_a_run_stopped_anywhere_resumes_to_the_same_bits(tmp_path, monkeypatch, optimiser):
+    """Stops fall in the random steps, in acting, inside sweeps, between log lines and in evaluations."""
+    settings = dict(optimiser=optimiser, eval_every=5)
+    train.train(short(tmp_path, "whole", **settings))
+    calls = []
+    for owner, name in (train.Trainer, "advance"), (train, "evaluate"):
+
+        def stopping(*args, original=getattr(owner, name), name=name):  # noqa: B008
+            calls.append(name)
+            if calls.count(name) % 3 == 1 and (name == "advance" or len(args) == 5):
+                os.kill(os.getpid(), signal.SIGTERM)
+            return original(*args)
+
+        monkeypatch.setattr(owner, name, stopping)
+    stops = 0
+    while not (tmp_path / "pieces" / "result.json").exists():
+        try:
+            train.train(short(tmp_path, "pieces", **settings))
+        except SystemExit:
+            stops += 1
+    assert stops > 15
+    assert outcome(tmp_path / "pieces") == outcome(tmp_path / "whole")
+
+
+def test_evaluating_more_often_leaves_the_agent_alone_and_the_seed_does_not(tmp_path):
+    for name, changes in {"plain": {}, "watched": {"eval_every": 4}, "other": {"seed": 1}}.items():
+        train.train(short(tmp_path, name, **changes))
+    plain, watched, other = (outcome(tmp_path / name) for name in ("plain", "watched", "other"))
+    assert plain["learner"] == watched["learner"] != other["learner"]
+    assert [(line["update"], line["eval_max_frames"]) for line in watched["log"] if "eval_score" in line] == [
+        (4, 400),
+        (8, 400),
+    ]
+
+
+@pytest.mark.parametrize("poisoned", ["weights", "targets"])
+def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, monkeypatch, poisoned):
+    learn = train.Trainer.learn
+
+    def poison(trainer):
+        if trainer.update == 7:
+            (trainer.model.dynamics.mix[0].weight.data if poisoned == "weights" else trainer.replay.value).fill_(
+                torch.nan
+            )
+        learn(trainer)
+        assert trainer.replay.priority.isfinite().all()
+
+    monkeypatch.setattr(train.Trainer, "learn", poison)
+    with pytest.raises(UserError, match="NaN or infinity at update 8;"):
+        train.train(short(tmp_path, "run"))
+    assert RunFolder(tmp_path / "run").checkpoint()["update"] == 6
+    monkeypatch.setattr(train.Trainer, "learn", learn)
+    assert train.train(short(tmp_path, "run"))["updates"] == 12
+
+
+def test_the_work_that_the_clock_expects_is_the_work_done(tmp_path):
+    cfg = short(tmp_path, "run")
+    trainer, phases = trainer_at(0, cfg), []
+    while trainer.update < cfg.updates:
+        trainer.advance()
+        phases.append(trainer.clock.phase)
+    searched = phases[cfg.random_steps // cfg.envs :]
+    assert clock.work(cfg, cfg.updates) == {phase: searched.count(phase) for phase in clock.PHASES}
+
+
+def test_the_time_left_allows_for_growing_sweeps_and_forgets_a_slow_start():
+    cfg = config.preset("paper", sweep_batch=1000)
+    timer = clock.Clock(cfg)
+    for update in range(200, 1001, 200):
+        timer.seconds["sweeps"] = 500 + clock.work(cfg, update)["sweeps"]  # a second a slice, after compiling
+        left = timer.left(update)
+    assert left == pytest.approx(500 * 51.5 + 100 * 100, rel=0.01)
+
+
+@pytest.mark.slow
+def test_it_learns_to_catch(tmp_path):
+    settings = dict(steps=4000, updates=400, envs=32, batch_size=32, planes=16, simulations=8, shift=1, unroll=3)
+    cfg = short(tmp_path, "run", **settings, acting_every=20, target_every=50, sweep_batch=0, checkpoint_every=1000,
+                learning_rate=0.005, target_lag=False, eval_episodes=100, log_every=50)  # fmt: skip
+    result = train.train(cfg)
+    assert outcome(cfg.out)["log"][0]["score"] < 0.5
+    assert result["mean"] >= 0.9
