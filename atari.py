@@ -114,7 +114,9 @@ class Games:
         frame, info = self.emulator.reset(seed=np.array(seeds))
         self.first_frame = channels_first(frame)
         self.lives, self.score = info["lives"], np.zeros(len(seeds))
-        self.checksum = zlib.crc32(frame)  # of all that has been seen, to tell whether a replayed run is the same
+        self.checksum = zlib.crc32(
+            frame.tobytes()
+        )  # of all that has been seen, to tell whether a replayed run is the same
 
     def step(self, action: Tensor) -> Step:
         chosen = action.cpu().numpy()
@@ -127,7 +129,7 @@ class Games:
         self.score += reward
         scores = {int(env): float(self.score[env]) for env in np.flatnonzero(finished)}
         self.score[finished] = 0
-        self.checksum = zlib.crc32(reward, zlib.crc32(frame, self.checksum))
+        self.checksum = zlib.crc32(frame.tobytes() + reward.tobytes(), self.checksum)
         return Step(
             frame=channels_first(frame),
             reward=torch.tensor(reward, dtype=torch.float32),

@@ -241,7 +241,7 @@ class Config:
 
 
 def preset(name: str, **changes: Any) -> Config:
-    return Config(**PRESETS[name] | changes | {"preset": name})
+    return Config(preset=name, **PRESETS[name] | changes)
 
 
 # The command line.

@@ -103,6 +103,18 @@ class Block(nn.Module):
         return self.body(x).add_(self.shortcut(x)).relu_()
 
 
+class Motion(nn.Module):
+    """A stack of frames as its changes, amplified, and its last frame. Nothing is lost, and a ball stands out."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+
+    def forward(self, stack: Tensor) -> Tensor:
+        C = self.channels
+        return torch.cat([(stack[:, C:] - stack[:, :-C]).mul_(8), stack[:, -C:]], 1)
+
+
 def representation(cfg: Config) -> nn.Sequential:
     """h: stacked frames to a latent of a sixteenth of their height and width."""
     inputs, planes, half = cfg.stack * cfg.channels, cfg.planes, cfg.planes // 2
@@ -111,7 +123,7 @@ def representation(cfg: Config) -> nn.Sequential:
         return [Block(planes) for _ in range(cfg.blocks)]
 
     if cfg.encoder == "strided":  # shrinks the picture first, which makes it affordable on a CPU
-        layers = [conv(inputs, planes, stride=4, size=4), relu()]
+        layers = [Motion(cfg.channels), conv(inputs, planes, stride=4, size=4), relu()]
         layers += [conv(planes, planes, stride=2), relu()]
         layers += [conv(planes, planes, stride=2), relu(), *blocks(planes)]
     else:

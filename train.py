@@ -40,8 +40,7 @@ class Trainer:
 
         # Schedules reach the update as tensors, because a CUDA graph would freeze a host number.
         self.learning_rate, self.beta = torch.zeros((), device=cfg.device), torch.zeros((), device=cfg.device)
-        common: dict[str, Any] = {"lr": self.learning_rate, "weight_decay": cfg.weight_decay}
-        common |= {"fused": speed.fused, "foreach": False}
+        common: dict[str, Any] = {"weight_decay": cfg.weight_decay, "fused": speed.fused, "foreach": False}
         self.optimiser = (
             torch.optim.SGD(self.learner.parameters(), momentum=0.9, **common)
             if cfg.optimiser == "sgd"
@@ -103,7 +102,7 @@ class Trainer:
         cfg = self.cfg
         self.clock.enter("learning")
         torch.manual_seed(cfg.seed_for("learn", self.update))
-        self.learning_rate.fill_(cfg.learning_rate_at(self.update))
+        self.optimiser.param_groups[0]["lr"] = self.learning_rate.fill_(cfg.learning_rate_at(self.update))
         self.beta.fill_(cfg.beta_at(self.update))
         self.figures += self.fast_update()
         self.update, self.swept = self.update + 1, 0
@@ -196,7 +195,6 @@ class Trainer:
         self.target.load(state["target"])
         self.next_target = state["next_target"]
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state["optimiser"]})
-        self.optimiser.param_groups[0]["lr"] = self.learning_rate  # loading put a copy in its place
         self.update, self.swept, self.evaluated = state["update"], state["swept"], state["evaluated"]
         self.clock.seconds = state["seconds"]
         self.figures = [row.to(cfg.device) for row in state["figures"]]

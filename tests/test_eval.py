@@ -65,7 +65,7 @@ def test_there_is_no_root_noise(emulate, monkeypatch):
 def test_a_nan_network_gets_no_score(emulate):
     emulate(labelled(lambda *_: 5))
     model = Model(tiny(), 3)
-    model.representation[0][0].weight.data.fill_(torch.nan)
+    model.representation[1][0].weight.data.fill_(torch.nan)
     with pytest.raises(UserError, match="NaN"):
         play(100, model)
 

@@ -72,7 +72,7 @@ def test_the_fused_optimiser_follows_the_plain_one_as_the_rate_changes(optimiser
             torch.manual_seed(int(1000 * rate))
             for parameter in trainer.learner.parameters():
                 parameter.grad = torch.randn_like(parameter)
-            trainer.learning_rate.fill_(rate)
+            trainer.optimiser.param_groups[0]["lr"] = trainer.learning_rate.fill_(rate)
             trainer.optimiser.step()
     torch.testing.assert_close(fused.learner.state_dict(), plain.learner.state_dict())
 
@@ -102,19 +102,18 @@ class OnlyMeta(TorchDispatchMode):
 
 
 @pytest.fixture
-def meta_trainer(monkeypatch):
+def meta_trainer():
     cfg = settings()
     object.__setattr__(cfg, "device", "meta")
-    trainer = trainer_at(0, cfg, Speed(channels_last=True, folded=True))
-    trainer.optimiser = torch.optim.SGD(trainer.learner.parameters(), lr=0.1, momentum=0.9)  # meta has no fused one
-    return trainer
+    return trainer_at(0, cfg, Speed(channels_last=True, folded=True))  # meta has no fused optimiser
 
 
 def test_a_search_and_an_update_read_nothing_back(meta_trainer):
+    noise, ties = torch.empty(8, 3, device="meta"), torch.empty(5, 3, 8, device="meta")
     with OnlyMeta():
-        plan = meta_trainer.target(meta_trainer.replay.observations(0, 8))
+        policy, value = meta_trainer.target.search(meta_trainer.replay.observations(0, 8), noise, ties)
         (figures,) = meta_trainer.gradient_step()
-    assert (plan.policy.shape, plan.value.shape, figures.shape) == ((8, 3), (8,), (7,))
+    assert (policy.shape, value.shape, figures.shape) == ((8, 3), (8,), (7,))
 
 
 def test_the_meta_device_would_catch_a_read(meta_trainer, monkeypatch):
