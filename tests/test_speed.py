@@ -1,6 +1,9 @@
 """Each fast path gives the plain path's results, and the GPU path is checked as far as it can be without one."""
 
 import dataclasses
+import functools
+import shutil
+from copy import deepcopy
 
 import pytest
 import torch
@@ -82,15 +85,41 @@ def test_a_channels_last_update_is_the_plain_update():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", DEVICES)
-def test_compiled_whole_graphs_give_the_eager_run(device):
-    """`Speed.compile` asks for a full graph, so a graph break raises here. So does compiling again."""
-    cfg, eager = settings(device=device, sweep_batch=4), Speed(channels_last=True, folded=True, fused=True)
-    compiled = trainer_at(1, cfg, dataclasses.replace(eager, compiled=True))
+def test_the_networks_and_losses_trace_once_as_whole_graphs(monkeypatch):
+    """`Speed.compile` asks for a full graph, so a break raises. Tracing alone needs no C++ compiler."""
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    cfg, eager = settings(sweep_batch=4), Speed(channels_last=True, folded=True, fused=True)
+    traced = trainer_at(1, cfg, dataclasses.replace(eager, compiled=True))
     with torch.compiler.set_stance("fail_on_recompile"):
-        while compiled.update < 3:
-            compiled.advance()
-    assert_alike(compiled, trainer_at(3, cfg, eager), 2e-3)
+        while traced.update < 4:
+            traced.advance()
+    assert_alike(traced, trainer_at(4, cfg, eager), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_compiled_update_has_the_eager_losses_and_gradients(device):
+    trainer = trainer_at(4, settings(device=device, encoder="strided"), Speed(channels_last=True))
+    learner, batch, results = trainer.learner, trainer.replay.sample(trainer.beta), []
+    for speed in Speed(), Speed(compiled=True):
+        torch.manual_seed(1)
+        copy = deepcopy(learner)
+        outputs = speed.compile(copy)(batch)
+        outputs[0].backward()
+        results.append((outputs, [parameter.grad for parameter in copy.parameters()], copy.state_dict()))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_compiled_frozen_network_gives_the_eager_outputs():
+    trainer = trainer_at(4, settings(device="cuda"), Speed(channels_last=True, folded=True))
+    compiled = Planner(trainer.cfg, Speed(channels_last=True, folded=True, compiled=True), trainer.model)
+    observation, action = trainer.replay.observations(0, 8), torch.arange(8, device="cuda") % 3
+    root = trainer.acting.observe(observation)
+    torch.testing.assert_close(compiled.observe(observation), root, rtol=1e-3, atol=1e-4)
+    step = trainer.acting.imagine(*root[:2], action)
+    torch.testing.assert_close(compiled.imagine(*root[:2], action), step, rtol=1e-3, atol=1e-4)
 
 
 class OnlyMeta(TorchDispatchMode):
