@@ -56,4 +56,4 @@ class Clock:
         return left
 
     def shares(self) -> str:
-        return " ".join(f"{phase} {seconds / self.total:.0%}" for phase, seconds in self.seconds.items())
+        return " ".join(f"{phase} {seconds / (self.total or 1):.0%}" for phase, seconds in self.seconds.items())

@@ -40,7 +40,7 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
     torch.manual_seed(cfg.seed_for("evaluation"))
     frames = [games.first_frame.to(cfg.device)] * cfg.stack
     finished: dict[int, tuple[float, bool]] = {}
-    layout = "evaluating {bar:15} step {n} of at most {total}, {elapsed} | {desc}"
+    layout = "evaluating |{bar:8}| step {n} of at most {total}, {elapsed} | {desc}"
     with terminal.bar(math.ceil(max_frames / atari.FRAME_SKIP), layout, leave=False) as bar:
         while len(finished) < n:
             if stop:

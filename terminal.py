@@ -46,4 +46,4 @@ def status(line: dict[str, Any], seconds_left: float, shares: str) -> str:
     """The text beside the training bar, from the latest log line."""
     score = "-" if line["score"] is None else f"{line['score']:.1f}"
     losses = " ".join(f"{name[5:]} {value:.2f}" for name, value in line.items() if name.startswith("loss_"))
-    return f"{tqdm.format_interval(seconds_left)} left | score {score} | {shares} | {losses}"
+    return f"{tqdm.format_interval(seconds_left)} left | score {score} | {losses} | {shares}"

@@ -184,7 +184,8 @@ class Trainer:
         """Go back to a `state`. The emulator cannot be saved, so it plays the stored actions again."""
         cfg = self.cfg
         actions = state["replay"]["action"][: state["env_steps"]].view(-1, cfg.envs)
-        for action in terminal.bar(len(actions), "replaying the games {bar:15} {remaining} left", iterable=actions):
+        layout = "replaying the games |{bar:8}| {remaining} left"
+        for action in terminal.bar(len(actions), layout, iterable=actions, leave=False):
             self.play(action)
         if self.games.checksum != state["checksum"]:
             raise ValueError("its actions no longer give the same frames; has ale-py's version changed?")
@@ -204,7 +205,7 @@ def loop(trainer: Trainer, folder: RunFolder, signals: list[int]) -> None:
     """Train until the last update, a signal or the time limit, and end with a checkpoint."""
     cfg, clock = trainer.cfg, trainer.clock
     deadline = time.monotonic() + (cfg.time_limit or math.inf)
-    with terminal.bar(cfg.updates, "{percentage:3.0f}% {bar:10} {n}/{total} {desc}", initial=trainer.update) as bar:
+    with terminal.bar(cfg.updates, "|{bar:8}| {n}/{total} {desc}", initial=trainer.update, desc="updates") as bar:
         while trainer.update < cfg.updates and not signals and time.monotonic() < deadline:
             if cfg.eval_every and trainer.update >= trainer.evaluated + cfg.eval_every:
                 with contextlib.suppress(KeyboardInterrupt):  # after a signal, it is done again on resuming
@@ -233,13 +234,9 @@ def train(cfg: Config, why: str = "as asked") -> dict[str, Any] | None:
         checkpoint = folder.rewind()
         print(
             f"Preset {cfg.preset}, {why}: {cfg.method} on {cfg.game}, {cfg.capacity:,} steps and {cfg.updates:,} "
-            f"updates, then {cfg.eval_episodes} games cut at {cfg.eval_max_frames:,} frames.",
-            f"Resuming {folder.path} at update {checkpoint['update']:,}."
-            if checkpoint
-            else f"Writing to {folder.path}.",
-            sep="\n",
-            flush=True,
+            f"updates, then {cfg.eval_episodes} games cut at {cfg.eval_max_frames:,} frames."
         )
+        print(f"{'Resuming' if checkpoint else 'Writing to'} {folder.path}", flush=True)
         trainer = Trainer(cfg, speed)
         if checkpoint:
             with reading(folder.checkpoint_file):
@@ -250,13 +247,13 @@ def train(cfg: Config, why: str = "as asked") -> dict[str, Any] | None:
 
         with terminal.deferred_signals() as signals:
             loop(trainer, folder, signals)
+        print(f"Trained for {trainer.clock.total / 60:.1f} minutes: {trainer.clock.shares()}.", flush=True)
         if signals or trainer.update < cfg.updates:
             print(f"Saved at update {trainer.update:,}. The same command carries on from there.")
             if signals:
                 sys.exit(128 + signals[0])
             return None
 
-        print(f"Trained in {trainer.clock.total / 60:.1f} minutes: {trainer.clock.shares()}.", flush=True)
         played = evaluate(cfg, speed, trainer.model, cfg.eval_max_frames)
         result = {"game": cfg.game, "method": cfg.method, "preset": cfg.preset, "seed": cfg.seed}
         result |= {"env_steps": trainer.replay.size, "updates": trainer.update, "max_frames": played.max_frames}

@@ -33,7 +33,7 @@ def timed(function: Callable[[], Any], warm_up: Callable[[], Any] | None = None)
     times: list[float] = []
     while len(times) < 15 and sum(times) < 12:
         times.append(seconds(function))
-    return statistics.median(times)
+    return statistics.median_low(times)
 
 
 def peak_gigabytes() -> float:

@@ -3,8 +3,8 @@
 import dataclasses
 
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
+from properties import given
 
 import config
 from config import UserError

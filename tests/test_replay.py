@@ -3,8 +3,8 @@
 import pytest
 import torch
 from fakes import labelled, tiny
-from hypothesis import given
 from hypothesis import strategies as st
+from properties import given
 
 import atari
 from replay import Replay

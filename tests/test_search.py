@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import mcts_kernel
 
@@ -135,9 +133,10 @@ def test_a_nan_ends_the_search_and_shows_in_its_value(table, kernel):
     assert tree.root_visits.sum(1).tolist() == [8, 8]
 
 
-@given(st.integers(0, 10**6), st.integers(1, 8), st.integers(1, 15), st.integers(1, 6))
-def test_any_tree_is_consistent_with_its_model(seed, actions, simulations, horizon):
+@pytest.mark.parametrize("seed", range(20))
+def test_any_tree_is_consistent_with_its_model(seed):
     torch.manual_seed(seed)
+    actions, simulations, horizon = (torch.randint(1, most + 1, ()).item() for most in (8, 15, 6))
     tables = random_tables(actions)
     tree = search(tables, [3], False, simulations, horizon, **random_options(1, actions, simulations))
     parent, action, states = tree.parent[:, 0], tree.action[:, 0], [3]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import shutil
+import signal
 from copy import deepcopy
 
 import pytest
@@ -93,6 +94,7 @@ def test_the_networks_and_losses_trace_once_as_whole_graphs(monkeypatch):
     with torch.compiler.set_stance("fail_on_recompile"):
         while traced.update < 4:
             traced.advance()
+        Planner(cfg, traced.speed, traced.model)(traced.replay.observations(0, 4))  # as each evaluation makes one
     assert_alike(traced, trainer_at(4, cfg, eager), 1e-3)
 
 
@@ -171,9 +173,18 @@ def test_captured_graphs_give_the_eager_run(optimiser):
 
 
 @pytest.mark.gpu
-def test_a_gpu_run_with_everything_on_resumes_and_evaluates_on_a_cpu(tmp_path, capsys):
+def test_a_gpu_run_with_everything_on_resumes_and_evaluates_on_a_cpu(tmp_path, capsys, monkeypatch):
     cfg = settings(device="cuda", precision="auto", sweep_batch=4, eval_episodes=4, out=str(tmp_path))
-    assert train.train(dataclasses.replace(cfg, time_limit=2.0)) is None  # compiling takes longer
+    learn = train.Trainer.learn
+
+    def interrupted(trainer):
+        if trainer.update == 5:
+            signal.raise_signal(signal.SIGTERM)
+        learn(trainer)
+
+    monkeypatch.setattr(train.Trainer, "learn", interrupted)
+    with pytest.raises(SystemExit):
+        train.train(cfg)
     assert train.train(cfg)["updates"] == 12
     evaluation.main([str(tmp_path), "--device", "cpu"])
     assert "after 12 of 12 updates" in capsys.readouterr().out

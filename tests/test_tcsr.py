@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fakes import tiny
-from hypothesis import given
 from hypothesis import strategies as st
+from properties import given
 from torch import nn
 
 import config

@@ -1,0 +1,48 @@
+"""The benchmark measures what it says it does. Nothing here is timed."""
+
+import json
+
+import bench
+import pytest
+from fakes import Catch, tiny
+
+import clock
+import config
+from speed import Speed
+
+
+@pytest.fixture(autouse=True)
+def catch(emulate):
+    emulate(Catch)
+
+
+def test_the_ladder_runs_from_plain_pytorch_to_all_that_is_on():
+    everything = Speed(*[True] * 7)
+    rungs = bench.ladder(everything)
+    assert rungs[0][1:] == (Speed(), False, True) and rungs[-1][1:] == (everything, True, False)
+    assert len(rungs) == 3 + 7
+
+
+def test_the_baseline_encodes_each_position_twice_and_searches_it_once():
+    trainer, encoded, imagined = bench.filled_trainer(tiny(), Speed()), [], []
+    trainer.target.model.representation.register_forward_hook(lambda _, __, latent: encoded.append(len(latent)))
+    trainer.target.model.dynamics.register_forward_hook(lambda _, __, latent: imagined.append(len(latent)))
+    bench.reanalyse_as_released(trainer, 96)
+    assert sum(encoded) == 2 * 96 and imagined == [96] * trainer.cfg.simulations
+
+
+def test_the_json_averages_each_phase_over_a_whole_run(monkeypatch, capsys):
+    def one_second(function, warm_up=None):
+        function()
+        return 1.0
+
+    monkeypatch.setattr(bench, "timed", one_second)
+    monkeypatch.setattr(bench, "isolated", lambda function, *arguments: function(*arguments))
+    monkeypatch.setattr(bench, "DEVICE", "cpu")
+    monkeypatch.setattr("sys.argv", ["bench.py", "--preset", "smoke", "--json"])
+    bench.main()
+    printed, cfg = json.loads(capsys.readouterr().out), config.preset("smoke")
+    work, refreshes = clock.work(cfg, cfg.updates), 1 / cfg.acting_every + 1 / cfg.target_every
+    assert printed["seconds"] == pytest.approx(sum(work.values()) / cfg.updates + refreshes)
+    assert printed["baseline_seconds"] == pytest.approx(2 + work["acting"] / cfg.updates + refreshes)
+    assert printed["speedup"] == printed["baseline_seconds"] / printed["seconds"]
