@@ -95,8 +95,9 @@ class RunFolder:
                             folder.rmdir()
 
     def begin(self, cfg: Config, machine: dict[str, Any]) -> None:
-        versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy", "ale-py")}
-        about = {"versions": versions | {"python": platform.python_version()}, "machine": machine}
+        versions = {"python": platform.python_version(), "torch": torch.__version__}  # this names its CUDA build too
+        versions |= {name: importlib.metadata.version(name) for name in ("numpy", "ale-py")}
+        about = {"versions": versions, "machine": machine}
         write_json(self.config_file, {"format": FORMAT} | dataclasses.asdict(cfg) | about)
 
     def log(self, line: dict[str, Any]) -> None:

@@ -17,7 +17,8 @@ import eval as evaluation
 import train
 from run_folder import RunFolder
 
-SMOKE = ["--game", "ms_pacman", "--tcsr", "--preset", "smoke", "--device", "cpu"]
+# Centipede answers to the joystick, and scores, from its first steps.
+SMOKE = ["--game", "centipede", "--tcsr", "--preset", "smoke", "--device", "cpu"]
 
 
 def start(*arguments, **options):
@@ -50,7 +51,7 @@ def refusal(main, arguments, folder):
 def finished(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     assert run(*SMOKE, cwd=home).startswith("Preset smoke, as asked")
-    return home / "runs" / "MsPacman-tcsr-smoke-s0"
+    return home / "runs" / "Centipede-tcsr-smoke-s0"
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_the_run_folder(finished):
     assert {"env_steps", "loss_value", "loss_policy", "loss_prefix", "loss_consistency", "loss_tcsr"} < set(
         made["log"][0]
     )
-    expected = {"game": "MsPacman", "method": "tcsr", "preset": "smoke", "seed": 0, "max_frames": 400}
+    expected = {"game": "Centipede", "method": "tcsr", "preset": "smoke", "seed": 0, "max_frames": 400}
     assert (expected | {"env_steps": settings["steps"], "updates": settings["updates"]}).items() < made[
         "result"
     ].items()
