@@ -114,9 +114,7 @@ class Games:
         frame, info = self.emulator.reset(seed=np.array(seeds))
         self.first_frame = channels_first(frame)
         self.lives, self.score = info["lives"], np.zeros(len(seeds))
-        self.checksum = zlib.crc32(
-            frame.tobytes()
-        )  # of all that has been seen, to tell whether a replayed run is the same
+        self.checksum = zlib.crc32(frame.tobytes())  # of all seen so far: tells whether a replayed run is the same
 
     def step(self, action: Tensor) -> Step:
         chosen = action.cpu().numpy()

@@ -107,9 +107,8 @@ def main(argv: list[str] | None = None) -> None:
         tune_process()
         for path, (cfg, model, updates) in zip(paths, runs, strict=True):
             speed = Speed.choose(cfg)
-            print(
-                f"{path}: {cfg.method}, preset {cfg.preset}, after {updates:,} of {cfg.updates:,} updates", flush=True
-            )
+            progress = f"{updates:,} of {cfg.updates:,} updates"
+            print(f"{path}: {cfg.method}, preset {cfg.preset}, after {progress}", flush=True)
             print(describe(cfg.game, evaluate(cfg, speed, speed.place(model, cfg.device), cfg.eval_max_frames)))
 
 

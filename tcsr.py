@@ -50,7 +50,7 @@ def scalar_loss(logits: Tensor, target: Tensor) -> Tensor:
     return -pair[..., 0].lerp(pair[..., 1], (place - below)[..., 0])
 
 
-# Layers. A BN always follows its layer inside a Sequential, which is where speed.py finds and folds it.
+# Layers. A layer and its BN make a Sequential of two, which is how speed.py finds the BNs to fold.
 
 
 def conv(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Sequential:

@@ -128,8 +128,13 @@ class Trainer:
 
     # The log and checkpoints.
 
+    def pause(self) -> None:
+        """Before anything is written: refuse a NaN, and stop the clock."""
+        self.check_finite()
+        self.clock.enter("")
+
     def check_finite(self) -> None:
-        """Stop at a NaN. Reading the device is slow, so this is done only before anything is written."""
+        """Stop at a NaN, naming its update. Reading the device is too slow to do this after each one."""
         finite = torch.stack(self.figures).isfinite().all(1).tolist() if self.figures else []
         if not all(finite):
             update = self.update - len(finite) + finite.index(False) + 1
@@ -140,8 +145,7 @@ class Trainer:
         raise UserError(f"NaN or infinity at update {update}; the last good checkpoint is kept")
 
     def log_line(self) -> dict[str, Any]:
-        self.check_finite()
-        self.clock.enter("")
+        self.pause()
         means, self.figures = torch.stack(self.figures).mean(0).tolist(), []
         return self.position() | {
             **dict(zip(self.figure_names, means, strict=True)),
@@ -151,8 +155,7 @@ class Trainer:
         }
 
     def evaluation_line(self, signals: list[int]) -> dict[str, Any]:
-        self.check_finite()
-        self.clock.enter("")
+        self.pause()
         played = evaluate(self.cfg, self.speed, self.model, min(self.cfg.eval_max_frames, 12_000), signals)
         self.evaluated = self.update
         return self.position() | {"eval_score": played.mean, "eval_max_frames": played.max_frames}
@@ -161,8 +164,7 @@ class Trainer:
         return {"update": self.update, "env_steps": self.replay.size, "seconds": round(self.clock.total, 2)}
 
     def state(self) -> dict[str, Any]:
-        self.check_finite()
-        self.clock.enter("")
+        self.pause()
         return {
             "update": self.update,
             "swept": self.swept,
