@@ -3,17 +3,19 @@
 import difflib
 import re
 import zlib
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from ale_py import ALEInterface, AtariVectorEnv, LoggerMode, roms
+from ale_py import Action, ALEInterface, AtariVectorEnv, LoggerMode, roms
 from ale_py.registration import rom_id_to_name
 from torch import Tensor
 
 from config import Config, UserError
 
 FRAME_SKIP = 4
+ALL_ACTIONS = len(Action.__members__)
 ROMS = {rom_id_to_name(rom): rom for rom in roms.get_all_rom_ids()}  # MsPacman: ms_pacman
 
 
@@ -58,6 +60,18 @@ REFERENCES = {  # Table 1 of the TCSR paper, then three games of XTRA's Table 3
     "Phoenix": Reference(761.4, 7242.6),
     "WizardOfWor": Reference(563.5, 4756.5),
 }
+XTRA_SCORES = {  # the means of XTRA's Table 3
+    "Alien": 954.75,
+    "Amidar": 90.16,
+    "Assault": 1294.55,
+    "BankHeist": 304.88,
+    "Carnival": 3860.94,
+    "Centipede": 5681.39,
+    "DemonAttack": 14140.88,
+    "MsPacman": 1459.69,
+    "Phoenix": 14579.75,
+    "WizardOfWor": 985.0,
+}
 
 
 def find_game(text: str) -> str:
@@ -84,24 +98,40 @@ class Step(NamedTuple):
     scores: dict[int, float]  # environment: the score of the whole game that it has just finished
 
 
+def action_name(id: int) -> str:
+    return Action(id).name.lower()
+
+
+def screen_size(game: str) -> tuple[int, int]:
+    """The height and width of the game's own picture."""
+    console = ALEInterface()
+    console.loadROM(Path(str(roms.get_rom_path(ROMS[game]))))
+    return console.getScreenDims()
+
+
 def channels_first(frames: np.ndarray) -> Tensor:
     """The emulator's [E, 1, H, W, 3] or, in grey, [E, 1, H, W] as [E, C, H, W]."""
     return torch.tensor(frames).view(len(frames), *frames.shape[2:4], -1).permute(0, 3, 1, 2).contiguous()
 
 
 class Games:
-    """Copies of one game that step together, each beginning again as soon as it ends."""
+    """Copies of one game that step together, each beginning again as soon as it ends.
 
-    def __init__(self, cfg: Config, seeds: list[int], max_frames: int) -> None:
+    An agent's actions are the game's minimal set. To be shared between games they are ALE's 18, of which only
+    that set is `legal`. Given a `screen` size, frames are of that size and in colour.
+    """
+
+    def __init__(self, cfg: Config, seeds: list[int], max_frames: int, screen: tuple[int, int] | None = None) -> None:
+        height, width = screen or (cfg.frame_size, cfg.frame_size)
         ALEInterface.setLoggerMode(LoggerMode.Error)
         self.emulator = AtariVectorEnv(
             ROMS[cfg.game],
             num_envs=len(seeds),
             max_num_frames_per_episode=max_frames,
             autoreset_mode="SameStep",  # the default spends a dummy step after each game
-            img_height=cfg.frame_size,
-            img_width=cfg.frame_size,
-            grayscale=cfg.grey,
+            img_height=height,
+            img_width=width,
+            grayscale=cfg.grey and not screen,
             frameskip=FRAME_SKIP,
             noop_max=30,
             repeat_action_probability=0.0,
@@ -110,17 +140,20 @@ class Games:
             reward_clipping=False,
             episodic_life=False,  # would restart the whole game at each lost life
         )
-        self.actions = int(self.emulator.single_action_space.n)  # type: ignore[attr-defined]
+        self.minimal = [action.value for action in self.emulator.ale.get_action_set()]
+        self.ids = list(range(ALL_ACTIONS)) if cfg.shares_actions else self.minimal  # ALE's, of the agent's actions
+        self.legal = torch.tensor([id in self.minimal for id in self.ids], device=cfg.device)
+        self.buttons = {self.ids.index(id): button for button, id in enumerate(self.minimal)}
         frame, info = self.emulator.reset(seed=np.array(seeds))
         self.first_frame = channels_first(frame)
         self.lives, self.score = info["lives"], np.zeros(len(seeds))
         self.checksum = zlib.crc32(frame.tobytes())  # of all seen so far: tells whether a replayed run is the same
 
     def step(self, action: Tensor) -> Step:
-        chosen = action.cpu().numpy()
-        if chosen.min() < 0 or chosen.max() >= self.actions:  # the emulator would hang
-            raise ValueError(f"actions must be from 0 to {self.actions - 1}, not {chosen}")
-        frame, reward, over, cut, info = self.emulator.step(chosen)
+        chosen = action.tolist()
+        if not self.buttons.keys() >= set(chosen):  # the emulator would hang
+            raise ValueError(f"actions must be among {list(self.buttons)}, not {chosen}")
+        frame, reward, over, cut, info = self.emulator.step(np.array([self.buttons[each] for each in chosen]))
         finished = over | cut
         life_lost = (info["lives"] > 0) & (info["lives"] < self.lives) & ~finished
         self.lives = info["lives"]

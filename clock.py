@@ -11,19 +11,22 @@ from config import Config
 PHASES = "acting", "sweeps", "learning"
 
 
-def work(cfg: Config, updates: int) -> dict[str, int]:
-    """The searches for acting, slices of sweeps and updates that a run makes up to the end of `updates`."""
+def work(cfg: Config, updates: int, offline: int = 0) -> dict[str, int]:
+    """The searches for acting, slices of sweeps and updates that a run makes up to the end of `updates`.
+
+    Each sweep also covers `offline` positions.
+    """
     sweeps = range(0, updates, cfg.target_every)  # each longer than the last, as the replay grows
     return {
-        "acting": (cfg.steps_due(updates - 1) - cfg.random_steps) // cfg.envs,
-        "sweeps": sum(math.ceil(cfg.steps_due(update) / cfg.sweep_size) for update in sweeps),
+        "acting": (cfg.steps_due(updates - 1) - cfg.unsearched_steps) // cfg.envs,
+        "sweeps": sum(math.ceil((cfg.steps_due(update) + offline) / cfg.sweep_size) for update in sweeps),
         "learning": updates,
     }
 
 
 class Clock:
-    def __init__(self, cfg: Config) -> None:
-        self.cfg, self.whole = cfg, work(cfg, cfg.updates)
+    def __init__(self, cfg: Config, offline: int = 0) -> None:
+        self.cfg, self.offline, self.whole = cfg, offline, work(cfg, cfg.updates, offline)
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.phase, self.since = "", 0.0
         self.marks: dict[str, tuple[int, float]] = {}  # each phase's work and seconds at the last estimate
@@ -47,7 +50,7 @@ class Clock:
     def left(self, update: int) -> float:
         """Each phase's remaining work at its recent pace. A median forgets a slow start, such as compiling."""
         left = 0.0
-        for phase, done in work(self.cfg, update).items():
+        for phase, done in work(self.cfg, update, self.offline).items():
             done_before, seconds_before = self.marks.get(phase, (0, 0.0))
             if done > done_before:
                 self.paces[phase].append((self.seconds[phase] - seconds_before) / (done - done_before))

@@ -1,21 +1,28 @@
-"""Play trained agents, and print their scores beside the published ones."""
+"""Play trained agents: for their scores beside the published ones, for pictures, or for a dataset."""
 
 import dataclasses
 import math
+import os
 import statistics
+import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 import atari
 import config
+import dataset
+import files
 import terminal
 from config import Config, UserError
+from files import reading
 from planner import Planner
-from run_folder import RunFolder, reading
+from replay import Replay, check_fits
+from run_folder import RunFolder
 from speed import Speed, tune_process
-from tcsr import Model
+from tcsr import Learner, Model
 
 
 class Evaluation(NamedTuple):
@@ -45,7 +52,7 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
         while len(finished) < n:
             if stop:
                 raise KeyboardInterrupt
-            plan = planner(torch.cat(frames, 1))
+            plan = planner(torch.cat(frames, 1), games.legal)
             if not plan.value.isfinite().all():
                 raise UserError("the network gives NaN values, so it cannot be evaluated")
             step = games.step(plan.policy.argmax(1))
@@ -57,13 +64,29 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
     return Evaluation([finished[env][0] for env in range(n)], [finished[env][1] for env in range(n)], max_frames)
 
 
+def evaluate_all(cfg: Config, speed: Speed, model: Model, cap: int, stop: Sequence[int] = ()) -> dict[str, Evaluation]:
+    """`evaluate` on each of the run's games: a student has several."""
+    return {game: evaluate(dataclasses.replace(cfg, game=game), speed, model, cap, stop) for game in cfg.games}
+
+
+def summarise(played: dict[str, Evaluation]) -> dict[str, Any]:
+    """The scores as result.json has them. Those of a run with several games follow one another."""
+    scores = [score for each in played.values() for score in each.scores]
+    cut = [cut for each in played.values() for cut in each.cut]
+    means = {game: each.mean for game, each in played.items()}
+    return {"scores": scores, "cut": cut, "mean": statistics.fmean(scores)} | (
+        {"means": means} if len(means) > 1 else {}
+    )
+
+
 def describe(game: str, played: Evaluation) -> str:
     """The scores, and a table of their mean beside the published ones."""
-    rows = {"this agent": played.mean}
+    rows: dict[str, float | None] = {"this agent": played.mean}
     reference = atari.REFERENCES.get(game)
     if reference:
         names = "random play", "human", "EfficientZero, published", "TCSR, published"
-        rows |= {name: score for name, score in zip(names, reference, strict=True) if score is not None}
+        rows |= zip(names, reference, strict=True)
+    rows["XTRA, published"] = atari.XTRA_SCORES.get(game)
     lines = [
         f"{game}: {len(played.scores)} games, {sum(played.cut)} of them cut (*) at {played.max_frames:,} frames",
         "scores: " + " ".join(f"{s:.0f}" + "*" * cut for s, cut in zip(played.scores, played.cut, strict=True)),
@@ -71,45 +94,113 @@ def describe(game: str, played: Evaluation) -> str:
         f"{'':<26}{'mean':>9}  human-normalised",
     ]
     for name, score in rows.items():
-        normalised = f"{reference.normalise(score):.3f}" if reference else "no reference"
-        lines.append(f"{name:<26}{score:>9.1f}{normalised:>18}")
+        if score is not None:
+            normalised = f"{reference.normalise(score):.3f}" if reference else "no reference"
+            lines.append(f"{name:<26}{score:>9.1f}{normalised:>18}")
     return "\n".join(lines)
 
 
-def load_run(path: str, **changes: object) -> tuple[Config, Model, int]:
-    """A run's settings with `changes`, its latest model, and the number of updates that model has had."""
+def load_run(path: str, **changes: Any) -> tuple[Config, Learner, int]:
+    """A run's settings with `changes`, its latest networks, and the number of updates they have had."""
     folder = RunFolder(path)
-    cfg = dataclasses.replace(folder.config(), **changes)  # type: ignore[arg-type]
+    cfg = folder.config()
+    cfg = dataclasses.replace(cfg, game="+".join(map(atari.find_game, cfg.games)), **changes)
     checkpoint = folder.checkpoint()
-    with reading(folder.config_file):
-        cfg = dataclasses.replace(cfg, game=atari.find_game(cfg.game))
     with reading(folder.checkpoint_file):
-        model = Model(cfg, checkpoint["actions"])
-        weights = checkpoint["learner"].items()
-        model.load_state_dict({name.removeprefix("model."): w for name, w in weights if name.startswith("model.")})
-        return cfg, model, checkpoint["update"]
+        learner = Learner(cfg, checkpoint["actions"])
+        learner.load_state_dict(checkpoint["learner"])
+        return cfg, learner.eval(), checkpoint["update"]
 
 
-def main(argv: list[str] | None = None) -> None:
+def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
+    """XTRA's first stage: play as in training with each of a run's snapshots."""
+    cfg, learner, updates = load_run(run, **changes)
+    if not cfg.snapshot_updates or updates < cfg.updates:
+        raise UserError(f"{run} {'is unfinished' if cfg.snapshot_updates else 'kept no snapshots'}: cannot collect")
+    snapshots = [files.read_tensors(RunFolder(run).snapshot_file(update)) for update in cfg.snapshot_updates]
+    E, T, folder, speed = cfg.dataset_games, cfg.shard_steps, Path(os.path.expanduser(out)), Speed.choose(cfg)
+    check_fits(cfg, T * E, "--dataset-steps")
+    planner = Planner(cfg, speed, speed.place(learner.model, cfg.device))
+    about = {name: getattr(cfg, name) for name in ("game", *config.FRAME_SETTINGS, "shards", "shard_steps")}
+    about["actions"] = atari.Games(cfg, [0], cfg.max_frames).minimal
+    about["agent"] = zlib.crc32(b"".join(weight.numpy().tobytes() for weight in snapshots[-1].values()))
+
+    layout, stopped = f"collecting {cfg.game} |{{bar:8}}| {{remaining}} left", terminal.stop_after(time_limit)
+    with dataset.building(folder, about), terminal.bar(len(snapshots) * T, layout, leave=False) as bar:
+        for i, snapshot in enumerate(snapshots):
+            shards = [dataset.shard_file(folder, i * E + env) for env in range(E)]
+            if all(shard.exists() for shard in shards) or stopped():
+                bar.update(T)
+                continue
+            planner.load(snapshot)
+            games = atari.Games(
+                cfg, [cfg.seed_for("dataset game", i, env) for env in range(E)], min(cfg.max_frames, 12_000)
+            )
+            replay = Replay(cfg, games.legal, T * E, games.first_frame)
+            torch.manual_seed(cfg.seed_for("dataset", i))
+            for _ in range(T):
+                action = torch.multinomial(planner(replay.observations(replay.size, E), games.legal).policy, 1)[:, 0]
+                step = games.step(action)
+                replay.add(action, step.reward, step.terminal, step.cut, step.frame)
+                bar.update()
+            replay.action = torch.tensor(games.ids)[replay.action.cpu()]
+            for env, shard in enumerate(shards):
+                files.write_arrays(shard, {name: getattr(replay, name)[env : T * E : E] for name in dataset.ARRAYS})
+    if dataset.is_finished(folder):
+        dataset.Dataset(folder).verify()
+        print(f"{folder} holds {cfg.shards * T:,} steps of {cfg.game} in {cfg.shards} shards.", flush=True)
+
+
+def parse(argv: list[str] | None) -> dict[str, Any]:
     parser = config.Parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a folder made by train.py")
+    parser.add_argument("--dream", metavar="FILE", help="draw real frames above those that each run imagines")
+    parser.add_argument("--tree", metavar="FILE", help="draw one search of the first run")
+    parser.add_argument("--video", metavar="FILE", help="write one game of the first run as a GIF")
+    parser.add_argument("--collect", metavar="DATA", help="make a dataset with the run's snapshots")
+    parser.add_argument("--at", metavar="STEP", type=int, help="where in the game --dream and --tree look [100]")
+    parser.add_setting(config.FIELDS["game"], default="for a run with several: all, or in a picture the first")
     parser.add_setting(config.FIELDS["eval_episodes"], "--episodes", "the run's")
     parser.add_setting(config.FIELDS["eval_max_frames"], "--max-frames", "the run's")
     parser.add_setting(config.FIELDS["device"], default="cuda if there is one")
     parser.add_setting(config.FIELDS["search"], default="auto")
-    parser.add_setting(config.FIELDS["precision"], default="the run's")
-    parser.add_setting(config.FIELDS["compile"], default="the run's")
+    for name in "precision", "compile", "dataset_steps", "dataset_games":
+        parser.add_setting(config.FIELDS[name], default="the run's")
+    return {"device": "cuda" if torch.cuda.is_available() else "cpu", "search": "auto"} | vars(parser.parse_args(argv))
+
+
+def main(argv: list[str] | None = None) -> None:
     with terminal.plain_errors():
-        given = {"device": "cuda" if torch.cuda.is_available() else "cpu", "search": "auto"}
-        given |= vars(parser.parse_args(argv))
-        paths = given.pop("runs")
-        runs = [load_run(path, **given) for path in paths]  # all are checked before any is played
+        given = parse(argv)
+        paths, data, at, game = given.pop("runs"), given.pop("collect", ""), given.pop("at", 100), given.pop("game", "")
+        wanted: dict[str, str] = {kind: given.pop(kind) for kind in ("dream", "tree", "video") if kind in given}
+        if data and len(paths) > 1:
+            raise UserError("--collect takes one run")
+        runs = []
+        for path in paths:  # all are checked before any is played
+            cfg, learner, updates = load_run(path, **given)
+            if game and atari.find_game(game) not in cfg.games:
+                raise UserError(f"{path} did not learn {atari.find_game(game)}")
+            runs.append((dataclasses.replace(cfg, game=atari.find_game(game)) if game else cfg, learner, updates))
         tune_process()
-        for path, (cfg, model, updates) in zip(paths, runs, strict=True):
-            speed = Speed.choose(cfg)
-            progress = f"{updates:,} of {cfg.updates:,} updates"
-            print(f"{path}: {cfg.method}, preset {cfg.preset}, after {progress}", flush=True)
-            print(describe(cfg.game, evaluate(cfg, speed, speed.place(model, cfg.device), cfg.eval_max_frames)))
+
+        if wanted:
+            import pictures
+
+            agents = [pictures.Agent(path, cfg, learner) for path, (cfg, learner, _) in zip(paths, runs, strict=True)]
+            pictures.draw(wanted, agents, at)
+        if data:
+            collect(paths[0], data, **given)
+        if "eval_episodes" in given or not (wanted or data):
+            for path, (cfg, learner, updates) in zip(paths, runs, strict=True):
+                speed = Speed.choose(cfg)
+                print(
+                    f"{path}: {cfg.method}, preset {cfg.preset}, after {updates:,} of {cfg.updates:,} updates",
+                    flush=True,
+                )
+                model = speed.place(learner.model, cfg.device)
+                for game, played in evaluate_all(cfg, speed, model, cfg.eval_max_frames).items():
+                    print(describe(game, played))
 
 
 if __name__ == "__main__":

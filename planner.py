@@ -7,6 +7,7 @@ from torch import Tensor
 
 import mcts_kernel
 from config import Config
+from mcts_kernel import Tree
 from speed import Speed, Weights, load
 from tcsr import Model
 
@@ -14,6 +15,13 @@ from tcsr import Model
 class Plan(NamedTuple):
     policy: Tensor  # [B, A] each action's share of the root's visits
     value: Tensor  # [B] the network's or the search's, as `value_target` says
+    depth: Tensor  # [B] of the tree's deepest node
+
+    @staticmethod
+    def at_random(B: int, legal: Tensor) -> "Plan":
+        """What stands in for a search before learning begins."""
+        nothing = torch.zeros(B, device=legal.device)
+        return Plan((legal / legal.sum()).expand(B, -1), nothing, nothing)
 
 
 def snapshot(model: Model) -> Weights:
@@ -27,23 +35,32 @@ class Planner:
         self.noise_share = cfg.noise_share if explore else 0.0
         self.model = speed.freeze(model)
         self.observe, self.imagine = speed.compile(self.model.observe), speed.compile(self.model.imagine)
-        self.fast_search = speed.capture(self.search)
+        self.fast_plan = speed.capture(self.plan)
         self.load(snapshot(model))
 
     def load(self, weights: Weights) -> None:
         self.weights = weights  # as they came, for checkpoints
         load(self.model, weights)
 
-    def __call__(self, observation: Tensor) -> Plan:
-        """Search from stacked uint8 frames [B, C, H, W]. The random draws are made here, outside the graph."""
-        cfg, B, A = self.cfg, len(observation), self.model.actions
+    def __call__(self, observation: Tensor, legal: Tensor) -> Plan:
+        """Search from stacked uint8 frames [B, C, H, W], trying only the `legal` actions [A]."""
+        return Plan(*self.fast_plan(observation, legal, *self.draw(len(observation))))
+
+    def draw(self, B: int) -> tuple[Tensor, Tensor]:
+        """A search's random draws, which are made outside its CUDA graph."""
+        cfg, A = self.cfg, self.model.actions
         concentration = torch.full((B, A), cfg.noise_concentration, device=cfg.device)
         noise = torch.distributions.Dirichlet(concentration, validate_args=False).sample()
-        ties = torch.rand(cfg.simulations + 1, A, B, device=cfg.device)
-        return Plan(*self.fast_search(observation, noise, ties))
+        return noise, torch.rand(cfg.simulations + 1, A, B, device=cfg.device)
+
+    def plan(self, observation: Tensor, legal: Tensor, noise: Tensor, ties: Tensor) -> Plan:
+        tree, value = self.search(observation, legal, noise, ties)
+        value = tree.root_value if self.cfg.value_target == "search" else value
+        return Plan(tree.root_visits / self.cfg.simulations, value, tree.depth.amax(0).float())
 
     @torch.no_grad()
-    def search(self, observation: Tensor, noise: Tensor, ties: Tensor) -> tuple[Tensor, Tensor]:
+    def search(self, observation: Tensor, legal: Tensor, noise: Tensor, ties: Tensor) -> tuple[Tree, Tensor]:
+        """The trees, and the network's own value of their roots."""
         cfg = self.cfg
         latent, memory, value, logits = self.observe(observation)
         tree = mcts_kernel.search(
@@ -54,9 +71,10 @@ class Planner:
             simulations=cfg.simulations,
             discount=cfg.discount,
             horizon=cfg.horizon,
+            legal=legal.expand_as(logits),
             noise=noise,
             noise_share=self.noise_share,
             ties=ties,
             kernel=self.speed.kernel,
         )
-        return tree.root_visits / cfg.simulations, tree.root_value if cfg.value_target == "search" else value
+        return tree, value

@@ -2,6 +2,7 @@
 
 The environments step together, so step t of environment e is position `t * envs + e`, and the next step of
 the same environment lies `envs` further on. Each frame is stored once, and stacks are gathered when needed.
+Offline data is stored as if one environment had played its shards one after another.
 
 Axes: B samples, K unrolled steps, J steps looked ahead, A actions, C channels, H and W height and width.
 """
@@ -15,10 +16,13 @@ from torch import Tensor
 
 from config import Config, UserError
 
+Batch = dict[str, Tensor]
+PER_SAMPLE = "position", "frames", "weight", "task_weight"  # in a batch's other entries, B is the second axis
 
-def check_fits(cfg: Config) -> None:
+
+def check_fits(cfg: Config, steps: int, remedy: str) -> None:
     """Refuse a replay that is larger than the device's memory, before anything is spent on it."""
-    needed = (cfg.capacity + cfg.envs) * math.prod(cfg.frame_shape)
+    needed = steps * math.prod(cfg.frame_shape)
     if cfg.device == "cuda":
         available = torch.cuda.mem_get_info()[0]
     else:
@@ -26,47 +30,60 @@ def check_fits(cfg: Config) -> None:
     if needed > available:
         raise UserError(
             f"the replay needs {needed / 1e9:,.1f} GB of memory and the {cfg.device} has {available / 1e9:,.1f} GB: "
-            "lower --steps or --frame-size"
+            f"lower {remedy} or --frame-size"
         )
 
 
 class Replay:
-    # What a checkpoint keeps. The rest comes back by playing `action` through the emulator again.
-    SAVED = ("action", "value", "policy", "acted_policy", "priority")
+    """One game's experience. Without `first_frames` it is offline, and is filled by `put`, not by `add`."""
 
-    def __init__(self, cfg: Config, actions: int, first_frames: Tensor) -> None:
-        self.cfg = cfg
+    def __init__(self, cfg: Config, legal: Tensor, capacity: int, first_frames: Tensor | None = None) -> None:
+        self.cfg, self.legal, self.online = cfg, legal, first_frames is not None
+        self.envs = 1 if first_frames is None else len(first_frames)
         zeros = functools.partial(torch.zeros, device=cfg.device)
-        n = cfg.capacity + cfg.envs  # the newest frames wait there for their action
+        n = capacity + self.envs  # the newest frames wait there for their action
         self.frame = zeros(n, *cfg.frame_shape, dtype=torch.uint8)  # [n, C, H, W]
         self.elapsed = zeros(n, dtype=torch.int64)  # steps since the position's episode began
         self.action = zeros(n, dtype=torch.int64)
         self.reward = zeros(n)  # for the action, clipped
         self.terminal = zeros(n, dtype=torch.bool)  # whether the action ended the episode for good
         self.value = zeros(n)  # to bootstrap from: by the last sweep, or by acting until there is one
-        self.policy = zeros(n, actions)  # likewise
-        self.acted_policy = zeros(n, actions)  # by acting, kept for ever
+        self.policy = zeros(n, len(legal))  # likewise
+        self.depth = zeros(n)  # of that search, for the log
+        self.acted_policy = zeros(n, len(legal)) if self.online else self.policy  # by acting, kept for ever
         self.priority = zeros(n)  # 0 where nothing is stored
         self.discounts = cfg.discount ** torch.arange(cfg.unroll + cfg.td_steps + 1, device=cfg.device)  # [J]
-        self.size = 0
+        self.size = self.swept = 0  # positions stored, and reanalysed since the last update
         self.device_size = zeros((), dtype=torch.int64)  # `size` again: a CUDA graph would freeze a host number
-        self.frame[: cfg.envs] = first_frames
+        self.task_weight = zeros(()) + 1  # XTRA's η
+        if first_frames is not None:
+            self.frame[: self.envs] = first_frames
 
     def add(self, action: Tensor, reward: Tensor, terminal: Tensor, cut: Tensor, next_frame: Tensor) -> None:
         """Store one step of every environment. After a terminal or a cut, `next_frame` begins a new episode."""
-        now = slice(self.size, self.size + self.cfg.envs)
-        after = slice(now.stop, now.stop + self.cfg.envs)
+        now = slice(self.size, self.size + self.envs)
+        after = slice(now.stop, now.stop + self.envs)
         self.action[now], self.reward[now], self.terminal[now] = action, reward.sign(), terminal
-        self.priority[now] = self.priority.max() if self.size else 1.0
         self.frame[after] = next_frame
         self.elapsed[after] = (self.elapsed[now] + 1) * ~(terminal | cut).to(self.cfg.device)
-        self.size = now.stop
+        self.admit(now)
+
+    def put(self, start: int, arrays: dict[str, Tensor]) -> None:
+        """Store a shard of offline data from `start` on, over whichever was there. It begins an episode."""
+        where = slice(start, start + len(arrays["frame"]))
+        for name, array in arrays.items():
+            getattr(self, name)[where] = array
+        self.admit(where)
+
+    def admit(self, new: slice) -> None:
+        self.priority[new] = self.priority.max() if self.size else 1.0
+        self.size = max(self.size, new.stop)
         self.device_size.fill_(self.size)
 
-    def label(self, start: int, value: Tensor, policy: Tensor, acted: bool = False) -> None:
+    def label(self, start: int, policy: Tensor, value: Tensor, depth: Tensor, *, acted: bool = False) -> None:
         """Store what a search found for the positions from `start` on."""
         where = slice(start, start + len(value))
-        self.value[where], self.policy[where] = value, policy
+        self.policy[where], self.value[where], self.depth[where] = policy, value, depth
         if acted:
             self.acted_policy[where] = policy
 
@@ -82,32 +99,32 @@ class Replay:
         """
         step = torch.arange(1 - self.cfg.stack, ahead + 1, device=position.device)
         step = step.clamp(-self.elapsed[position, None], last[:, None])
-        frames = self.frame.index_select(0, (position[:, None] + step * self.cfg.envs).flatten())
+        frames = self.frame.index_select(0, (position[:, None] + step * self.envs).flatten())
         return frames.view(len(position), -1, *frames.shape[2:])
 
-    def sample(self, beta: Tensor) -> dict[str, Tensor]:
+    def sample(self, count: int, beta: Tensor) -> Batch:
         """A batch drawn without replacement in proportion to priority^α, with its importance weights."""
         log_p = self.priority.clamp(min=1e-6).log() * self.cfg.priority_exponent  # a CPU is slow at log(0)
         log_p = torch.where(self.priority > 0, log_p, -torch.inf)
         gumbel = -(-torch.rand_like(log_p).clamp(min=1e-20).log()).log()
-        position = (log_p + gumbel).topk(self.cfg.batch_size).indices  # the Gumbel top-k trick
+        position = (log_p + gumbel).topk(count).indices  # the Gumbel top-k trick
         weight = ((log_p[position].min() - log_p[position]) * beta).exp()  # (size * p)^-β over the largest
-        return self.batch(position) | {"weight": weight}
+        return self.batch(position) | {"weight": weight, "task_weight": self.task_weight.expand(count)}
 
-    def batch(self, position: Tensor) -> dict[str, Tensor]:
+    def batch(self, position: Tensor) -> Batch:
         """Inputs and targets for unrolling K steps from each position [B]."""
         cfg, K = self.cfg, self.cfg.unroll
         j = torch.arange(K + cfg.td_steps + 1, device=position.device)[:, None]  # [J, 1]
-        ahead = (position + j * cfg.envs).clamp(max=len(self.frame) - 1)
+        ahead = (position + j * self.envs).clamp(max=len(self.frame) - 1)
         alive = (ahead < self.device_size) & (self.elapsed[ahead] == self.elapsed[position] + j)  # [J, B]
         last = alive.sum(0) - 1  # the last step that is stored and in this episode
-        ahead = position + j.minimum(last) * cfg.envs  # nothing beyond it is ever read
+        ahead = position + j.minimum(last) * self.envs  # nothing beyond it is ever read
         reward, value = self.reward[ahead] * alive, self.value[ahead] * alive
 
         # The n-step return from each k. Older data is further off-policy, and gets a shorter n. After a
         # terminal the value is known to be 0. After a cut nothing is known, so the return stops short of it.
         k, ended = j[: K + 1], self.terminal[ahead[-1]]
-        age = self.device_size - position
+        age = (self.device_size - position) * self.online
         n = (cfg.td_steps - age // cfg.off_policy_steps).clamp(min=1)
         stop = (k + n).minimum(last + ended)  # [K + 1, B]
         since = (j.T - k)[:, :, None]  # [K + 1, J, 1]
@@ -123,6 +140,7 @@ class Replay:
             "frames": self.frames(position, K, last),  # [B, (stack + K) * C, H, W]
             "action": self.action[ahead[:K]],  # [K, B]
             "prefix": (same_prefix[:, :, None] * reward).sum(1),  # [K, B], known where alive[:-1]
+            "rewarded": reward[:K] != 0,  # [K, B]
             "policy": torch.where(reanalysed, self.policy[steps], self.acted_policy[steps]),  # [K + 1, B, A]
             "value": returns,  # [K + 1, B]
             "value_known": (k < stop) | ((k == stop) & ended),  # [K + 1, B]
@@ -132,3 +150,8 @@ class Replay:
     def prioritise(self, position: Tensor, error: Tensor) -> None:
         """Make each position's value error its priority. A NaN is left for the log to report."""
         self.priority[position] = torch.where(error.isfinite(), error + 1e-6, self.priority[position])
+
+
+def join(batches: list[Batch]) -> Batch:
+    """Several games' batches as one."""
+    return {name: torch.cat([batch[name] for batch in batches], 0 if name in PER_SAMPLE else 1) for name in batches[0]}

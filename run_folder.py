@@ -1,20 +1,20 @@
-"""A run is a folder: its settings, log, checkpoint and result. docs/runs.md describes the format."""
+"""A run is a folder: its settings, log, checkpoint and result. docs/formats.md describes each."""
 
 import contextlib
 import dataclasses
-import fcntl
 import importlib.metadata
 import json
 import os
 import platform
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import torch
 
-from config import FIELDS, Config, UserError, flag
+import files
+from config import FIELDS, Config, UserError, differences, with_paths
+from files import reading
 
 FORMAT = 1
 
@@ -24,20 +24,44 @@ class RunFolder:
         self.path = Path(os.path.expanduser(path))
         self.config_file, self.log_file = self.path / "config.json", self.path / "metrics.jsonl"
         self.checkpoint_file, self.result_file = self.path / "checkpoint.pt", self.path / "result.json"
+        self.board: Any = None
 
     @staticmethod
     def of(cfg: Config) -> "RunFolder":
         return RunFolder(cfg.out or f"runs/{cfg.game}-{cfg.method}-{cfg.preset}-s{cfg.seed}")
 
+    def snapshot_file(self, update: int) -> Path:
+        return self.path / "snapshots" / f"{update}.pt"
+
+    def label_file(self, game: str, shard: int) -> Path:
+        return self.path / "labels" / f"{game}-{shard}.npz"
+
+    # Reading.
+
+    def description(self) -> dict[str, Any]:
+        return files.read_description(self.config_file, "run", FORMAT)
+
     def config(self) -> Config:
-        if not self.config_file.exists():
-            problem = "it has no config.json" if self.path.is_dir() else "there is no such folder"
-            raise UserError(f"{self.path} is not a run: {problem}")
+        """The run's settings. Its inputs are sought where they lay relative to it, and else where they were said to."""
+        stored = self.description()
+
+        def find(path: str) -> str:
+            moved = os.path.normpath(self.path.resolve() / stored["relative_paths"][path])
+            return moved if os.path.exists(moved) else path
+
         with reading(self.config_file):
-            stored = json.loads(self.config_file.read_bytes())
-            if stored["format"] <= FORMAT:
-                return Config(**{name: stored[name] for name in FIELDS})
-        raise UserError(f"{self.path} has format {stored['format']}, and this version reads up to {FORMAT}")
+            try:
+                settings: dict[str, Any] = {
+                    name: tuple(v) if isinstance(v := stored[name], list) else v for name in FIELDS
+                }
+                return with_paths(Config(**settings), find)
+            except UserError as error:
+                raise ValueError(error) from None
+
+    def datasets(self) -> dict[str, int]:
+        """The checksum of each game's dataset, as the run first saw it."""
+        with reading(self.config_file):
+            return dict(self.description()["datasets"])
 
     def result(self) -> dict[str, Any] | None:
         """The result of a finished run."""
@@ -48,25 +72,24 @@ class RunFolder:
             return result | {"mean": float(result["mean"])}
 
     def checkpoint(self) -> dict[str, Any]:
+        checkpoint = files.read_tensors(self.checkpoint_file)
         with reading(self.checkpoint_file):
-            with zipfile.ZipFile(self.checkpoint_file) as archive:
-                if archive.testzip():  # torch.load does not check the checksums that torch.save writes
-                    raise ValueError("wrong checksum")
-            checkpoint = torch.load(self.checkpoint_file, map_location="cpu", weights_only=True)
             return checkpoint | {name: int(checkpoint[name]) for name in ("update", "log_bytes")}
+
+    def lines(self) -> list[dict[str, Any]]:
+        """The log, without a last line that is torn or is being written."""
+        with reading(self.log_file):
+            lines = self.log_file.read_bytes().splitlines()
+            return [json.loads(line) for line in lines if line.rstrip().endswith(b"}")]
 
     def check_matches(self, cfg: Config) -> None:
         """Refuse a folder that holds anything but the run that `cfg` describes. Changes nothing."""
         if not self.path.exists() or (self.path.is_dir() and self.is_unused()):
             return
-        stored = self.config()
-        changed = [
-            f"{flag(name)} is {getattr(stored, name)} there, not {getattr(cfg, name)}"
-            for name, field in FIELDS.items()
-            if not field.metadata["free"] and getattr(stored, name) != getattr(cfg, name)
-        ]
-        if changed:
-            raise UserError(f"{self.path} holds a run with other settings ({'; '.join(changed)}): choose another --out")
+        fixed = [name for name, field in FIELDS.items() if not field.metadata["free"]]
+        there, here = with_paths(self.config(), os.path.realpath), with_paths(cfg, os.path.realpath)
+        if changed := differences(there, here, fixed):
+            raise UserError(f"{self.path} holds a run with other settings ({changed}): choose another --out")
 
     def is_unused(self) -> bool:
         """Whether it holds no more than a command leaves if it is killed as it starts."""
@@ -75,39 +98,31 @@ class RunFolder:
             for file in self.path.iterdir()
         )
 
+    # Writing, which needs the lock.
+
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Keep other commands from training here. A new folder goes again if nothing gets written to it."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self.log_file.open("ab") as self.log_stream:
-            try:
-                fcntl.flock(self.log_stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"another command is training in {self.path}") from None
+        with files.locked(self.log_file) as self.log_stream:
             try:
                 yield
             finally:
+                if self.board:
+                    self.board.close()
                 if self.is_unused():
                     self.log_file.unlink()
                     with contextlib.suppress(OSError):  # another run may have moved in beside it
                         for folder in made:
                             folder.rmdir()
 
-    def begin(self, cfg: Config, machine: dict[str, Any]) -> None:
+    def begin(self, cfg: Config, datasets: dict[str, int], machine: dict[str, Any]) -> None:
         versions = {"python": platform.python_version(), "torch": torch.__version__}  # this names its CUDA build too
         versions |= {name: importlib.metadata.version(name) for name in ("numpy", "ale-py")}
-        about = {"versions": versions, "machine": machine}
-        write_json(self.config_file, {"format": FORMAT} | dataclasses.asdict(cfg) | about)
-
-    def log(self, line: dict[str, Any]) -> None:
-        self.log_stream.write(json.dumps(line).encode() + b"\n")
-        self.log_stream.flush()
-
-    def save(self, state: dict[str, Any]) -> None:
-        os.fsync(self.log_stream.fileno())
-        with writing(self.checkpoint_file) as file:
-            torch.save(state | {"log_bytes": self.log_file.stat().st_size}, file)
+        paths = filter(None, (*cfg.offline, *cfg.teachers, cfg.pretrained))
+        relative = {path: os.path.relpath(os.path.realpath(path), self.path.resolve()) for path in paths}
+        about = {"relative_paths": relative, "datasets": datasets, "versions": versions, "machine": machine}
+        files.write_json(self.config_file, {"format": FORMAT} | dataclasses.asdict(cfg) | about)
 
     def rewind(self) -> dict[str, Any] | None:
         """The checkpoint to resume from, if the run has begun. Later log lines go: they will be written again."""
@@ -120,40 +135,28 @@ class RunFolder:
         self.log_stream.truncate(checkpoint["log_bytes"])
         return checkpoint
 
-    def finish(self, result: dict[str, Any]) -> None:
-        write_json(self.result_file, result)
+    def log(self, line: dict[str, Any]) -> None:
+        text = json.dumps(line).encode() + b"\n"
+        try:
+            while text:  # a disk that is filling up takes only a part
+                text = text[self.log_stream.write(text) :]
+        except OSError as error:
+            raise UserError(f"cannot write {self.log_file}: {error}") from None
+        self.mirror(line)
 
+    def open_board(self) -> None:
+        """Begin TensorBoard's copy of the log afresh, so that it too forgets what `rewind` dropped."""
+        from torch.utils.tensorboard import SummaryWriter
 
-@contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Put the blame for any failure on the file: a damaged one can make its reader raise almost anything."""
-    try:
-        yield
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing") from None
-    except (PermissionError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
-        raise UserError(f"{path} is damaged: {cause}") from None
+        self.board = SummaryWriter(self.path / "tensorboard", purge_step=0, flush_secs=10)
+        for line in self.lines():
+            self.mirror(line)
 
+    def mirror(self, line: dict[str, Any]) -> None:
+        for name, value in line.items():
+            if self.board and value is not None and name != "update":
+                self.board.add_scalar(name, value, line["update"])
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[IO[bytes]]:
-    """Replace a file all at once, so that a failure or a kill leaves the old one whole."""
-    part = path.with_name(path.name + ".part")
-    try:
-        with part.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        part.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save wraps an OSError in a RuntimeError
-        raise UserError(f"cannot write {path}: {error.__context__ or error}") from None
-    finally:
-        part.unlink(missing_ok=True)
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    with writing(path) as file:
-        file.write(json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+    def save(self, state: dict[str, Any]) -> None:
+        os.fsync(self.log_stream.fileno())
+        files.write_tensors(self.checkpoint_file, state | {"log_bytes": self.log_file.stat().st_size})

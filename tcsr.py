@@ -5,7 +5,7 @@ Axes: B samples, K unrolled steps, A actions, C channels, H and W height and wid
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,8 +18,8 @@ HEAD_PLANES, HEAD_WIDTH = 16, 32  # of the value, policy and prefix heads
 EPSILON = 0.001  # keeps `squash` invertible
 
 
-# Values and rewards are learned as distributions over the integers -support..support, after squashing.
-# Both directions run in float32: in bf16, `unsquash` cannot tell 0 from 5.
+# Values and rewards are learned as distributions over the bins -support..support, after squashing, with
+# `resolution` bins to a unit. Both directions run in float32: in bf16, `unsquash` cannot tell 0 from 5.
 
 
 def squash(x: Tensor) -> Tensor:
@@ -34,17 +34,17 @@ def unsquash(y: Tensor) -> Tensor:
     return y.sign() * (root**2 - 1)
 
 
-def to_scalar(logits: Tensor) -> Tensor:
+def to_scalar(logits: Tensor, resolution: int = 1) -> Tensor:
     """The value that `logits` [..., 2 * support + 1] stand for."""
     support = logits.shape[-1] // 2
     bins = torch.arange(-support, support + 1, dtype=torch.float32, device=logits.device)
-    return unsquash((logits.float().softmax(-1) * bins).sum(-1))
+    return unsquash((logits.float().softmax(-1) * bins).sum(-1) / resolution)
 
 
-def scalar_loss(logits: Tensor, target: Tensor) -> Tensor:
+def scalar_loss(logits: Tensor, target: Tensor, resolution: int = 1) -> Tensor:
     """Cross-entropy with the two-hot form of `target`. Only two bins count, so only those are picked out."""
     support = logits.shape[-1] // 2
-    place = squash(target).clamp(-support, support)[..., None] + support
+    place = (squash(target) * resolution).clamp(-support, support)[..., None] + support
     below = place.long().clamp(0, 2 * support - 1)  # also keeps a NaN from becoming an index
     pair = logits.float().log_softmax(-1).gather(-1, torch.cat([below, below + 1], -1))
     return -pair[..., 0].lerp(pair[..., 1], (place - below)[..., 0])
@@ -106,13 +106,14 @@ class Block(nn.Module):
 class Motion(nn.Module):
     """A stack of frames as its changes, amplified, and its last frame. Nothing is lost, and a ball stands out."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, stack: int, C: int) -> None:
         super().__init__()
-        self.channels = channels
+        pick = torch.eye(stack * C)  # as one matrix, it is one pass over the pixels, and ends channels-last
+        self.mix = nn.Buffer(torch.cat([24 * (pick[:, C:] - pick[:, :-C]), pick[:, -C:]], 1), persistent=False)
 
     def forward(self, stack: Tensor) -> Tensor:
-        C = self.channels
-        return torch.cat([(stack[:, C:] - stack[:, :-C]).mul_(8), stack[:, -C:]], 1)
+        B, C, H, W = stack.shape
+        return torch.bmm(stack.flatten(2).mT, self.mix.repeat(B, 1, 1)).view(B, H, W, C).permute(0, 3, 1, 2)
 
 
 def representation(cfg: Config) -> nn.Sequential:
@@ -123,8 +124,8 @@ def representation(cfg: Config) -> nn.Sequential:
         return [Block(planes) for _ in range(cfg.blocks)]
 
     if cfg.encoder == "strided":  # shrinks the picture first, which makes it affordable on a CPU
-        layers = [Motion(cfg.channels), conv(inputs, planes, stride=4, size=4), relu()]
-        layers += [conv(planes, planes, stride=2), relu()]
+        layers = [Motion(cfg.stack, cfg.channels), conv(inputs, half, stride=4, size=4), relu()]
+        layers += [conv(half, planes, stride=2), relu()]
         layers += [conv(planes, planes, stride=2), relu(), *blocks(planes)]
     else:
         layers = [conv(inputs, half, stride=2), relu(), *blocks(half)]
@@ -195,7 +196,7 @@ class Model(nn.Module):
 
     def __init__(self, cfg: Config, actions: int) -> None:
         super().__init__()
-        self.actions, self.memory_size = actions, 2 * cfg.lstm_size
+        self.actions, self.memory_size, self.resolution = actions, 2 * cfg.lstm_size, cfg.resolution
         self.representation = representation(cfg)
         self.dynamics = Dynamics(cfg, actions)
         self.prefix = ValuePrefix(cfg)
@@ -203,16 +204,37 @@ class Model(nn.Module):
 
     def observe(self, observation: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Stacked uint8 frames [B, C, H, W] to a root: latent, empty memory, value and policy logits."""
-        latent = self.representation(observation.to(self.dynamics.codes.dtype) / 255)
+        latent = self.representation(observation.to(self.dynamics.codes.dtype).div_(255))
         value, policy = self.prediction(latent)
-        return latent.permute(0, 2, 3, 1), latent.new_zeros(len(latent), self.memory_size), to_scalar(value), policy
+        memory = latent.new_zeros(len(latent), self.memory_size)
+        return latent.permute(0, 2, 3, 1), memory, to_scalar(value, self.resolution), policy
 
     def imagine(self, latent: Tensor, memory: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """One step of the search: the next latent and memory, the prefix, the value and the policy logits."""
         latent = self.dynamics(latent.permute(0, 3, 1, 2), action)
         hidden, memory = self.prefix.remember(self.prefix.read(latent), memory)
         value, policy = self.prediction(latent)
-        return latent.permute(0, 2, 3, 1), memory, to_scalar(self.prefix.head(hidden)), to_scalar(value), policy
+        prefix = to_scalar(self.prefix.head(hidden), self.resolution)
+        return latent.permute(0, 2, 3, 1), memory, prefix, to_scalar(value, self.resolution), policy
+
+
+class UpBlock(nn.Module):
+    """A residual block that doubles the resolution."""
+
+    def __init__(self, planes: int, outputs: int) -> None:
+        super().__init__()
+        first, self.shortcut = (nn.ConvTranspose2d(planes, outputs, 3, 2, 1, 1, bias=False) for _ in range(2))
+        self.body = nn.Sequential(first, nn.BatchNorm2d(outputs), relu(), conv(outputs, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.body(x).add_(self.shortcut(x)).relu_()
+
+
+def decoder(cfg: Config) -> nn.Sequential:
+    """TCSR's appendix C: a latent back to stacked frames. At stride 1, a transposed block is an ordinary one."""
+    planes, half = cfg.planes, cfg.planes // 2
+    layers = [Block(planes), nn.Upsample(scale_factor=2), Block(planes), nn.Upsample(scale_factor=2), Block(planes)]
+    return nn.Sequential(*layers, UpBlock(planes, half), Block(half), UpBlock(half, cfg.stack * cfg.channels))
 
 
 # Losses.
@@ -251,6 +273,12 @@ def tcsr_loss(head: SimSiam, unrolled: Tensor, targets: Tensor) -> Tensor:
     return head(unrolled[1:] - unrolled[:-1], targets[1:] - targets[:-1])
 
 
+class Losses(NamedTuple):
+    loss: Tensor  # [B] each sample's weighted sum of all the losses
+    error: Tensor  # [B] of its value, which becomes its priority
+    figures: dict[str, Tensor]  # for the log
+
+
 class Learner(nn.Module):
     """The model, and the heads that only its losses use."""
 
@@ -260,7 +288,11 @@ class Learner(nn.Module):
         self.model = Model(cfg, actions)
         sizes = cfg.planes * cfg.latent_cells, cfg.projector_width, cfg.predictor_width
         self.consistency = SimSiam(*sizes)
-        self.change = SimSiam(*sizes) if cfg.tcsr else None  # made last: the rest starts alike without it
+        self.change = SimSiam(*sizes) if cfg.tcsr else None  # options are made last: the rest starts alike
+        self.decoder = decoder(cfg) if cfg.decoder else None
+
+    def agent_parameters(self) -> list[nn.Parameter]:
+        return [weight for name, weight in self.named_parameters() if not name.startswith("decoder.")]
 
     def unroll(self, observation: Tensor, actions: Tensor) -> list[Tensor]:
         """The latents ŝ_0..ŝ_K that the model imagines from one observation and the actions [K, B]."""
@@ -293,8 +325,8 @@ class Learner(nn.Module):
             outputs.append(output)
         return prefix.head(torch.cat(outputs))
 
-    def forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """A batch of `Replay.batch` to the loss, each sample's value error [B], and figures for the log."""
+    def forward(self, batch: dict[str, Tensor]) -> Losses:
+        """The losses on a batch from replay.py. Distillation is no other loss: its targets come from a teacher."""
         cfg, B = self.cfg, len(batch["weight"])
         observation = augment(batch["frames"][:, : cfg.stack * cfg.channels], cfg.shift)
         latents = torch.cat(self.unroll(observation, batch["action"]))  # the heads take all steps as one batch
@@ -305,18 +337,33 @@ class Learner(nn.Module):
         log_policy, alive = policy.float().log_softmax(-1), batch["alive"]
 
         losses = {  # name: (weight, loss per step and sample, where it counts)
-            "value": (cfg.value_weight, scalar_loss(value, batch["value"]), batch["value_known"]),
+            "value": (cfg.value_weight, scalar_loss(value, batch["value"], cfg.resolution), batch["value_known"]),
             "policy": (1.0, -(batch["policy"] * log_policy).sum(-1), alive),
-            "prefix": (1.0, scalar_loss(prefix, batch["prefix"]), alive[:-1]),
+            "prefix": (1.0, scalar_loss(prefix, batch["prefix"], cfg.resolution), alive[:-1]),
             "consistency": (cfg.consistency_weight, self.consistency(unrolled[1:], targets[1:]), alive[1:]),
         }
         if self.change is not None:
             losses["tcsr"] = (cfg.tcsr_weight, tcsr_loss(self.change, unrolled, targets), alive[1:])
 
-        total, figures = latents.new_zeros((), dtype=torch.float32), {}
+        total, figures = torch.zeros_like(batch["weight"]), {}
         for name, (weight, loss, counts) in losses.items():
             per_sample = (loss * counts).sum(0) / cfg.unroll
-            total = total + weight * (per_sample * batch["weight"]).mean()
+            total = total + weight * per_sample * batch["weight"]
             figures[f"loss_{name}"] = per_sample.detach().mean()
-        error = (to_scalar(value[0].detach()) - batch["value"][0]).abs()
-        return total, error, figures | {"value_error": error.mean()}
+        if self.decoder is not None:  # it only watches: no gradient of its loss reaches the agent
+            seen = slice(min(B, cfg.decoder_batch))
+            pixel_error = F.mse_loss(self.decoder(latents[seen].detach()).float(), observation[seen])
+            total, figures["loss_decoder"] = total + pixel_error, pixel_error.detach()
+
+        with torch.no_grad():  # the rest is for the log: docs/learning.md says how to read it
+            error = (to_scalar(value[0], cfg.resolution) - batch["value"][0]).abs()
+            prefix_error = (to_scalar(prefix, cfg.resolution) - batch["prefix"]).abs()
+            figures |= {
+                "value_error": error.mean(),
+                "rewarded": batch["rewarded"].float().mean(),  # the log divides the next figure by this
+                "reward_error": (prefix_error * batch["rewarded"]).mean(),
+                "policy_entropy": torch.special.entr(log_policy[0].exp()).sum(1).mean(),
+                "visit_entropy": torch.special.entr(batch["policy"][0]).sum(1).mean(),
+                "latent_spread": F.normalize(unrolled[0].float()).var(0).sum().sqrt(),
+            }
+        return Losses(total, error, figures)

@@ -1,9 +1,11 @@
 """What a command's user sees and does: the progress bar, one-line errors, and Ctrl-C."""
 
 import contextlib
+import math
 import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +36,12 @@ def deferred_signals() -> Iterator[list[int]]:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def stop_after(seconds: float, signals: Sequence[int] = ()) -> Callable[[], bool]:
+    """A function that turns true at a signal or, unless `seconds` is 0, that long from now."""
+    deadline = time.monotonic() + (seconds or math.inf)
+    return lambda: bool(signals) or time.monotonic() >= deadline
 
 
 def bar(total: int, layout: str, **options: Any) -> "tqdm[Any]":

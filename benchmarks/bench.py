@@ -18,7 +18,7 @@ from clock import work
 from mcts_kernel import search
 from planner import snapshot
 from speed import Speed, hardware, tune_process
-from train import Trainer
+from train import SAVED, Trainer
 
 TECHNIQUES = {
     "channels_last": "channels-last",
@@ -38,10 +38,10 @@ def filled_trainer(cfg: config.Config, speed: Speed) -> Trainer:
     while replay.size < cfg.batch_size:
         trainer.act()
     played = replay.size
-    for name in "frame", "elapsed", "reward", "terminal", *replay.SAVED:
+    for name in "frame", "elapsed", "reward", "terminal", *SAVED:
         for block in getattr(replay, name)[: cfg.capacity].split(played)[1:]:
             block.copy_(getattr(replay, name)[: len(block)])
-    replay.size = cfg.capacity
+    trainer.steps = replay.size = cfg.capacity
     replay.device_size.fill_(replay.size)
     return trainer
 
@@ -67,12 +67,12 @@ def time_parts(trainer: Trainer, released: bool) -> dict[str, float]:
         trainer.learn()
 
     def act() -> None:
-        replay.size = cfg.random_steps
+        trainer.steps = replay.size = cfg.random_steps
         trainer.act()
 
     def sweep() -> None:
-        trainer.swept = 0
-        trainer.reanalyse()
+        replay.swept = 0
+        trainer.reanalyse(replay)
 
     refreshes = 1 / cfg.acting_every + 1 / cfg.target_every
     parts = {"learning": timed(learn) + refreshes * timed(lambda: target.load(snapshot(trainer.model)))}

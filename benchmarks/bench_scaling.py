@@ -23,11 +23,13 @@ def replay(steps: int) -> dict[str, float]:
     cfg = config.preset("smoke", steps=steps, device=DEVICE)
     trainer = filled_trainer(cfg, Speed.choose(cfg))
     update = timed(trainer.learn)
-    timed(lambda: trainer.target(trainer.replay.observations(0, cfg.sweep_size)))  # warms up the sweep
+    timed(
+        lambda: trainer.target(trainer.replay.observations(0, cfg.sweep_size), trainer.replay.legal)
+    )  # warms up the sweep
 
     def sweep() -> None:
-        while trainer.swept < trainer.replay.size:
-            trainer.reanalyse()
+        while trainer.replay.swept < trainer.replay.size:
+            trainer.reanalyse(trainer.replay)
 
     return {"sweep, s": seconds(sweep), "update, s": update, "added GB": peak_gigabytes() - before}
 

@@ -1,12 +1,15 @@
-"""Stand-ins for ale-py's vector environment, whose every frame and reward a test can predict."""
+"""Small runs, and stand-ins for ale-py's vector environment whose every frame and reward a test can predict."""
 
+import signal
 from types import SimpleNamespace
 
 import numpy as np
+from ale_py import Action
 
 import config
+import eval as evaluation
 from speed import Speed
-from train import Trainer
+from train import Trainer, train
 
 
 def tiny(**changes):
@@ -24,7 +27,7 @@ def trainer_at(update, cfg, speed=None):
 class Emulator:
     """Restarts a game in the step that ends it. Subclasses give `start`, `move` and `draw`."""
 
-    single_action_space = SimpleNamespace(n=3)
+    ale = SimpleNamespace(get_action_set=lambda: [Action.LEFT, Action.NOOP, Action.RIGHT])  # ids 4, 0 and 3
 
     def __init__(self, game, num_envs, max_num_frames_per_episode, img_height, grayscale, **_):
         self.n, self.cap = num_envs, max_num_frames_per_episode // 4
@@ -91,3 +94,23 @@ class Catch(Emulator):
         top = self.t[env] * cell * 3 // 4
         screen[top : top + cell // 2, ball * cell : (ball + 1) * cell] = 255
         screen[-cell // 2 :, paddle * cell : (paddle + 1) * cell] = 255
+
+
+def stopping_often(cfg, monkeypatch):
+    """Finish a run in many commands: SIGTERM comes at every third piece of the loop, and in some evaluations."""
+    calls, stops = [], 0
+    for owner, name in (Trainer, "advance"), (evaluation, "evaluate"):
+
+        def stopping(*args, original=getattr(owner, name), name=name):  # noqa: B008
+            calls.append(name)
+            if calls.count(name) % 3 == 1 and (name == "advance" or isinstance(args[4], list)):
+                signal.raise_signal(signal.SIGTERM)
+            return original(*args)
+
+        monkeypatch.setattr(owner, name, stopping)
+    while True:
+        try:
+            train(cfg)
+            return stops
+        except SystemExit:
+            stops += 1

@@ -63,7 +63,7 @@ def test_scores_are_raw_and_for_whole_games():
 
 def test_frames_are_in_colour_and_actions_minimal():
     games, steps = play("Breakout", [0], frame_size=96, grey=False)
-    assert games.actions == 4 and steps[0].frame.shape == (1, 3, 96, 96)
+    assert games.ids == [0, 1, 3, 4] and games.legal.all() and steps[0].frame.shape == (1, 3, 96, 96)
     assert steps[0].frame[0, :, 27, 48].tolist() == [200, 72, 72]  # the top row of bricks
     assert games.first_frame.any()
 
@@ -78,5 +78,14 @@ def test_each_environment_follows_its_own_seed():
 
 @pytest.mark.parametrize("action", [-1, 4])
 def test_an_action_out_of_range_never_reaches_the_emulator(action):
-    with pytest.raises(ValueError, match="from 0 to 3"):
+    with pytest.raises(ValueError, match=r"among \[0, 1, 2, 3\]"):
         play("Breakout", [action])
+
+
+def test_shared_actions_are_ales_and_only_the_games_own_are_legal():
+    games, shared = play("Breakout", [1, 3, 3, 4, 0], all_actions=True)
+    assert games.legal.nonzero()[:, 0].tolist() == [0, 1, 3, 4] and len(games.legal) == 18
+    minimal = play("Breakout", [1, 2, 2, 3, 0])[1]
+    assert all(torch.equal(a.frame, b.frame) for a, b in zip(shared, minimal, strict=True))
+    with pytest.raises(ValueError, match="among"):
+        games.step(torch.tensor([2]))

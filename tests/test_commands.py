@@ -60,7 +60,8 @@ def copy(finished, tmp_path):
 
 
 def test_the_run_folder(finished):
-    assert sorted(os.listdir(finished)) == ["checkpoint.pt", "config.json", "metrics.jsonl", "result.json"]
+    assert sorted(os.listdir(finished)) == ["checkpoint.pt", "config.json", "metrics.jsonl", "result.json", "snapshots"]
+    assert sorted(os.listdir(finished / "snapshots")) == ["20.pt", "40.pt"]
     settings, made = json.loads((finished / "config.json").read_text()), outcome(finished)
     assert (settings["format"], settings["device"], settings["versions"]["torch"]) == (1, "cpu", torch.__version__)
     assert [line["update"] for line in made["log"]] == list(range(5, settings["updates"] + 1, 5))
@@ -187,12 +188,6 @@ def test_a_failure_before_the_first_checkpoint_leaves_no_folder(tmp_path, monkey
 def test_other_settings_on_an_existing_folder_are_named(copy):
     line = refusal(train.main, [*SMOKE, "--out", copy, "--seed", 3, "--no-tcsr", "--time-limit", 5], copy)
     assert "(--tcsr is True there, not False; --seed is 0 there, not 3)" in line
-
-
-def test_a_second_command_on_a_folder_is_refused(copy):
-    (copy / "result.json").unlink()
-    with RunFolder(copy).lock():
-        assert "another command" in refusal(train.main, [*SMOKE, "--out", copy], copy)
 
 
 def flip_a_weight(data):

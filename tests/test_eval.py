@@ -17,9 +17,9 @@ def idle(monkeypatch):
     """An agent that always takes action 0, at no cost. Gives the observations it was shown."""
     seen = []
 
-    def plan(self, observation):
+    def plan(self, observation, legal):
         seen.append(observation)
-        return Plan(torch.tensor([0.6, 0.4]).expand(len(observation), 2), torch.zeros(len(observation)))
+        return Plan(torch.tensor([0.6, 0.4]).expand(len(observation), 2), torch.zeros(len(observation)), 0)
 
     monkeypatch.setattr("planner.Planner.__call__", plan)
     return seen
@@ -65,7 +65,7 @@ def test_there_is_no_root_noise(emulate, monkeypatch):
 def test_a_nan_network_gets_no_score(emulate):
     emulate(labelled(lambda *_: 5))
     model = Model(tiny(), 3)
-    model.representation[1][0].weight.data.fill_(torch.nan)
+    next(model.representation.parameters()).data.fill_(torch.nan)
     with pytest.raises(UserError, match="NaN"):
         play(100, model)
 
@@ -74,4 +74,4 @@ def test_scores_are_shown_beside_the_published_ones():
     played = evaluation.Evaluation([10, 22.2], [False, True], 12_000)
     rows = [line.split() for line in evaluation.describe("Breakout", played).splitlines()]
     assert ["this", "agent", "16.1", "0.500"] in rows and ["TCSR,", "published", "300.8", "10.385"] in rows
-    assert evaluation.describe("Carnival", played).endswith("no reference")
+    assert "16.1      no reference" in evaluation.describe("Carnival", played)

@@ -31,11 +31,12 @@ def fill(cfg, rows, length, reward=signed_reward, value=value_at):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(atari, "AtariVectorEnv", labelled(length, reward))
         games = atari.Games(cfg, list(range(cfg.envs)), cfg.max_frames)
-    replay, frames, labels = Replay(cfg, 3, games.first_frame), games.first_frame, []
+    replay, frames, labels = Replay(cfg, games.legal, cfg.capacity, games.first_frame), games.first_frame, []
     for _ in range(rows):
         now = [label_of(frame[0]) for frame in frames]
         labels += now
-        replay.label(replay.size, torch.tensor([float(value(*x)) for x in now]), torch.tensor(now).float(), acted=True)
+        values = torch.tensor([float(value(*x)) for x in now])
+        replay.label(replay.size, torch.tensor(now).float(), values, 0, acted=True)
         action = torch.tensor([action_at(*x) for x in now])
         step = games.step(action)
         replay.add(action, step.reward, step.terminal, step.cut, step.frame)
@@ -78,6 +79,7 @@ def test_every_position_decodes_to_what_happened(lengths, envs, rows, cap, unrol
                 assert batch["policy"][k, i].tolist() == [env, game, u]
             if u <= last and k < unroll:
                 assert batch["action"][k, i] == action_at(env, game, u)
+                assert batch["rewarded"][k, i] == bool(reward(u))
                 assert batch["prefix"][k, i] == sum(map(reward, range(t + k // 5 * 5, u + 1)))
             if batch["value_known"][k, i]:
                 stop = min(u + n, last + ended)
@@ -124,7 +126,7 @@ def test_acting_sees_the_stack_that_learning_sees():
 @pytest.mark.parametrize("share", [0.0, 0.75, 1.0])
 def test_the_reanalysed_share_of_policies(share):
     replay, _ = fill(tiny(reanalysed_share=share), 10, lambda *_: 100)
-    replay.label(0, torch.zeros(40), -torch.ones(40, 3))
+    replay.label(0, -torch.ones(40, 3), torch.zeros(40), 0)
     swept = replay.batch(torch.arange(40).repeat(50))["policy"][0, :, 0] == -1
     assert swept.float().mean().item() == pytest.approx(share, abs=0.03)
 
@@ -134,7 +136,7 @@ def test_sampling_follows_priority_without_replacement():
     priority = torch.tensor([1.0, 2.0, 4.0, 16.0])
     replay.prioritise(torch.arange(4), priority)
     p = priority**0.6 / (priority**0.6).sum()
-    batches = [replay.sample(torch.tensor(0.5)) for _ in range(1000)]
+    batches = [replay.sample(2, torch.tensor(0.5)) for _ in range(1000)]
     drawn = torch.stack([batch["position"] for batch in batches])
     assert drawn.max() == 3 and (drawn[:, 0] != drawn[:, 1]).all()
     torch.testing.assert_close(drawn[:, 0].bincount() / 1000, p, atol=0.04, rtol=0)
@@ -154,6 +156,6 @@ def test_new_positions_get_the_greatest_priority_and_nan_gets_none():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_frames_past_two_gigabytes_are_found(device):
     cfg = tiny(steps=80_000, frame_size=96, grey=False, device=device)
-    replay = Replay(cfg, 3, torch.zeros(4, 3, 96, 96, dtype=torch.uint8))
+    replay = Replay(cfg, torch.ones(3), cfg.capacity, torch.zeros(4, 3, 96, 96, dtype=torch.uint8))
     replay.frame[79_000] = 7
     assert (replay.observations(79_000, 1) == 7).all()

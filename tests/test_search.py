@@ -12,7 +12,9 @@ import torch
 
 import mcts_kernel
 
-CASES = json.loads(Path(os.environ.get("SEARCH_CASES") or Path(__file__).with_name("search_cases.json")).read_bytes())
+CASES = json.loads(
+    Path(os.environ.get("SEARCH_CASES") or Path(__file__).parent / "data/search_cases.json").read_bytes()
+)
 DISCOUNT = 0.997**4
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")

@@ -76,8 +76,8 @@ def test_the_fused_optimiser_follows_the_plain_one_as_the_rate_changes(optimiser
             torch.manual_seed(int(1000 * rate))
             for parameter in trainer.learner.parameters():
                 parameter.grad = torch.randn_like(parameter)
-            trainer.optimiser.param_groups[0]["lr"] = trainer.learning_rate.fill_(rate)
-            trainer.optimiser.step()
+            trainer.optimisers[0].param_groups[0]["lr"] = trainer.learning_rate.fill_(rate)
+            trainer.optimisers[0].step()
     torch.testing.assert_close(fused.learner.state_dict(), plain.learner.state_dict())
 
 
@@ -94,7 +94,7 @@ def test_the_networks_and_losses_trace_once_as_whole_graphs(monkeypatch):
     with torch.compiler.set_stance("fail_on_recompile"):
         while traced.update < 4:
             traced.advance()
-        Planner(cfg, traced.speed, traced.model)(traced.replay.observations(0, 4))  # as each evaluation makes one
+        Planner(cfg, traced.speed, traced.model)(traced.replay.observations(0, 4), traced.replay.legal)  # as in eval
     assert_alike(traced, trainer_at(4, cfg, eager), 1e-3)
 
 
@@ -103,12 +103,12 @@ def test_the_networks_and_losses_trace_once_as_whole_graphs(monkeypatch):
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_compiled_update_has_the_eager_losses_and_gradients(device):
     trainer = trainer_at(4, settings(device=device, encoder="strided"), Speed(channels_last=True))
-    learner, batch, results = trainer.learner, trainer.replay.sample(trainer.beta), []
+    learner, batch, results = trainer.learner, trainer.sample(), []
     for speed in Speed(), Speed(compiled=True):
         torch.manual_seed(1)
         copy = deepcopy(learner)
         outputs = speed.compile(copy)(batch)
-        outputs[0].backward()
+        outputs.loss.mean().backward()
         results.append((outputs, [parameter.grad for parameter in copy.parameters()], copy.state_dict()))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
 
@@ -134,17 +134,18 @@ class OnlyMeta(TorchDispatchMode):
 
 @pytest.fixture
 def meta_trainer():
-    cfg = settings()
+    cfg = settings(all_actions=True)
     object.__setattr__(cfg, "device", "meta")
     return trainer_at(0, cfg, Speed(channels_last=True, folded=True))  # meta has no fused optimiser
 
 
 def test_a_search_and_an_update_read_nothing_back(meta_trainer):
-    noise, ties = torch.empty(8, 3, device="meta"), torch.empty(5, 3, 8, device="meta")
+    noise, ties = torch.empty(8, 18, device="meta"), torch.empty(5, 18, 8, device="meta")
     with OnlyMeta():
-        policy, value = meta_trainer.target.search(meta_trainer.replay.observations(0, 8), noise, ties)
+        replay = meta_trainer.replay
+        policy, value, _ = meta_trainer.target.plan(replay.observations(0, 8), replay.legal, noise, ties)
         (figures,) = meta_trainer.gradient_step()
-    assert (policy.shape, value.shape, figures.shape) == ((8, 3), (8,), (7,))
+    assert (policy.shape, value.shape, figures.shape) == ((8, 18), (8,), (12,))
 
 
 def test_the_meta_device_would_catch_a_read(meta_trainer, monkeypatch):

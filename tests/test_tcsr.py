@@ -25,6 +25,7 @@ def random_batch(cfg, B=8):
         "frames": torch.randint(256, (B, (cfg.stack + K) * cfg.channels, *cfg.frame_shape[1:]), dtype=torch.uint8),
         "action": torch.randint(3, (K, B)),
         "prefix": torch.randint(3, (K, B)).float(),
+        "rewarded": torch.rand(K, B) < 0.3,
         "policy": torch.randn(K + 1, B, 3).softmax(-1),
         "value": 3 * torch.randn(K + 1, B),
         "value_known": torch.ones(K + 1, B, dtype=torch.bool),
@@ -46,7 +47,7 @@ def gradients(learner, batch, speed=Speed()):  # noqa: B008
     torch.manual_seed(1)
     learner.zero_grad()
     with speed.autocast("cpu"):
-        loss = learner(batch)[0]
+        loss = learner(batch).loss.mean()
     loss.backward()
     return {name: p.grad for name, p in learner.named_parameters()}
 
@@ -91,11 +92,11 @@ def test_the_lstm_is_pytorchs():
 
 
 def test_the_search_steps_through_the_model_that_learning_unrolls():
-    cfg = tiny(unroll=7)
+    cfg = tiny(unroll=7, resolution=4)
     learner, batch = awake(cfg).eval(), random_batch(cfg)
     observation = batch["frames"][:, :4]
     latents = learner.unroll(observation / 255, batch["action"])
-    prefixes = tcsr.to_scalar(learner.predict_prefixes(torch.cat(latents[1:]))).view(7, -1)
+    prefixes = tcsr.to_scalar(learner.predict_prefixes(torch.cat(latents[1:])), 4).view(7, -1)
     latent, memory, _, _ = learner.model.observe(observation)
     for k, action in enumerate(batch["action"]):
         latent, memory, prefix, _, _ = learner.model.imagine(latent, memory * (k != 5), action)
@@ -133,6 +134,18 @@ def test_scalar_loss_by_hand():
     logits = torch.tensor([0.1, 0.15, 0.2, 0.25, 0.3]).log().expand(2, 5)  # over -2..2
     expected = [-0.997 * math.log(0.25) - 0.003 * math.log(0.3), -0.997 * math.log(0.15) - 0.003 * math.log(0.1)]
     assert tcsr.scalar_loss(logits, torch.tensor([3.0, -3.0])).tolist() == pytest.approx(expected)  # T(3) = 1.003
+
+
+def test_a_finer_resolution_puts_more_bins_in_the_same_span():
+    logits = torch.full((61,), -50.0).index_fill(0, torch.tensor(30 + 10), 0)
+    assert tcsr.to_scalar(logits, 10).item() == pytest.approx(tcsr.unsquash(torch.tensor(1)).item())
+    assert tcsr.scalar_loss(logits, tcsr.unsquash(torch.tensor(1)), 10).item() == pytest.approx(0, abs=1e-3)
+
+
+def test_motion_is_the_amplified_changes_and_the_last_frame():
+    stack = torch.rand(2, 12, 4, 6)
+    expected = torch.cat([24 * (stack[:, 3:] - stack[:, :9]), stack[:, 9:]], 1)
+    torch.testing.assert_close(tcsr.Motion(4, 3)(stack), expected)
 
 
 def bare_head():
@@ -176,14 +189,15 @@ def test_the_whole_loss_by_hand(with_tcsr, monkeypatch):
         "prefix": (1, uniform, 5, 2),
         "consistency": (2, -0.5, 5, 1),
     } | ({"tcsr": (0.2, -0.25, 5, 1)} if with_tcsr else {})
-    assert total.item() == pytest.approx(sum(w * x * (a + 0.5 * b) / 2 / 5 for w, x, a, b in terms.values()), rel=1e-5)
+    first, second = (sum(w * x * steps[i] / 5 for w, x, *steps in terms.values()) for i in (0, 1))
+    assert total.tolist() == pytest.approx([first, 0.5 * second], rel=1e-5)
     logged = {name[5:]: figure.item() for name, figure in figures.items() if name.startswith("loss_")}
     assert logged == pytest.approx({name: x * (a + b) / 2 / 5 for name, (_, x, a, b) in terms.items()})
     torch.testing.assert_close(error, batch["value"][0].abs())
 
 
 def test_the_heads_compare_the_right_latents():
-    cfg = tiny(tcsr=True)
+    cfg = tiny(tcsr=True, shift=2)
     learner, batch, seen = awake(cfg), random_batch(cfg), {}
     learner.consistency.register_forward_pre_hook(lambda _, inputs: seen.update(consistency=inputs))
     learner.change.register_forward_pre_hook(lambda _, inputs: seen.update(change=inputs))
@@ -217,7 +231,7 @@ def test_a_sample_of_weight_zero_adds_no_loss():
     before = gradients(learner, batch)
     batch["policy"][:, 0], batch["value"][:, 0], batch["prefix"][:, 0] = 50, -1e6, 1e6
     torch.testing.assert_close(gradients(learner, batch), before, rtol=0, atol=0)
-    assert learner(batch | {"weight": torch.zeros(8)})[0] == 0
+    assert not learner(batch | {"weight": torch.zeros(8)}).loss.any()
 
 
 def test_the_gradient_scale_applies_once_per_unrolled_step():
@@ -255,8 +269,41 @@ def test_augmentation_is_pad_crop_and_brightness():
 
 
 def test_a_still_scene_has_the_same_target_at_every_step():
-    cfg = tiny(grey=False)
+    cfg = tiny(grey=False, shift=2)
     still = torch.randint(256, (8, 3, 32, 32), dtype=torch.uint8).repeat(1, 9, 1, 1)
     targets = tcsr.Learner(cfg, 3).encode_targets(still).unflatten(0, (6, 8))
     assert targets.std() > 0.1
     torch.testing.assert_close(targets, targets[:1].expand_as(targets))
+
+
+@pytest.mark.parametrize("name", config.PRESETS)
+def test_the_decoder_gives_back_an_observations_shape(name):
+    cfg = config.preset(name, decoder=True)
+    learner, observation = tcsr.Learner(cfg, 3), torch.rand(2, cfg.stack * cfg.channels, *cfg.frame_shape[1:])
+    assert learner.decoder(learner.model.representation(observation)).shape == observation.shape
+
+
+def test_the_decoder_learns_from_real_latents_alone():
+    cfg = tiny(decoder=True, decoder_batch=4)
+    learner, batch, seen = awake(cfg), random_batch(cfg), {}
+    learner.model.representation.register_forward_hook(lambda _, x, y: seen.setdefault("encoder", (x[0], y)) and None)
+    learner.decoder.register_forward_hook(lambda _, x, y: seen.update(decoder=(x[0], y)))
+    figures = learner(batch).figures
+    (observation, latent), (given, decoded) = seen["encoder"], seen["decoder"]
+    assert torch.equal(given, latent[:4]) and not given.requires_grad
+    torch.testing.assert_close(figures["loss_decoder"], (decoded - observation[:4]).square().mean())
+
+
+def test_the_figures_that_show_learning_by_hand():
+    learner, batch = tcsr.Learner(tiny(), 3), random_batch(tiny(), B=64)
+    batch["policy"][0] = torch.tensor([0.5, 0.5, 0])
+    batch["rewarded"][:] = False
+    batch["rewarded"][2, :16], batch["prefix"][2] = True, 3  # where a new model predicts 0
+    figures = {name: figure.item() for name, figure in learner(batch).figures.items()}
+    assert (figures["policy_entropy"], figures["visit_entropy"]) == pytest.approx((math.log(3), math.log(2)))
+    assert figures["reward_error"] / figures["rewarded"] == pytest.approx(3)
+    assert figures["latent_spread"] > 0.3
+
+    last_bn = learner.model.representation[-1].body[-1][-1]
+    last_bn.bias.data.fill_(1e4)  # every latent is now the same, but for a trace
+    assert learner(batch).figures["latent_spread"] < 0.01

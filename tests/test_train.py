@@ -1,12 +1,10 @@
 """The loop: what it refreshes when, that it repeats and resumes to the bit, and that it learns."""
 
 import json
-import os
-import signal
 
 import pytest
 import torch
-from fakes import Catch, labelled, tiny, trainer_at
+from fakes import Catch, labelled, stopping_often, tiny, trainer_at
 
 import clock
 import config
@@ -21,7 +19,7 @@ def outcome(folder):
     folder = RunFolder(folder)
     log = [json.loads(line) | {"seconds": 0} for line in folder.log_file.read_text().splitlines()]
     checkpoint = folder.checkpoint()
-    tensors = {name: {k: v.tolist() for k, v in checkpoint[name].items()} for name in ("learner", "replay")}
+    tensors = {name: {k: v.tolist() for k, v in checkpoint.get(name, {}).items()} for name in ("learner", "replay")}
     return {"log": log, "result": folder.result() | {"seconds": 0}} | tensors
 
 
@@ -67,7 +65,8 @@ def test_acting_and_reanalysis_move_no_bn_statistics():
     models = trainer.model, trainer.acting.model, trainer.target.model
     before = [snapshot(model) for model in models]
     trainer.act()
-    trainer.reanalyse()
+    trainer.replay.swept = 0
+    trainer.reanalyse(trainer.replay)
     assert_same([snapshot(model) for model in models], before)
 
 
@@ -91,31 +90,17 @@ def test_the_log_counts_rewards_in_replay(emulate, rewarded):
     emulate(labelled(lambda *_: 1000, lambda env, game, t: -3 * (rewarded and t == 1)))
     line = trainer_at(1, tiny()).log_line()
     assert line["rewards_in_replay"] == 4 * rewarded and line["score"] is None
+    assert line["reward_error"] == (pytest.approx(1, abs=1e-4) if rewarded else None)
+    assert 1 <= line["search_depth"] <= 4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
 def test_a_run_stopped_anywhere_resumes_to_the_same_bits(tmp_path, monkeypatch, optimiser):
     """Stops fall in the random steps, in acting, inside sweeps, between log lines and in evaluations."""
-    settings = dict(optimiser=optimiser, eval_every=5)
+    settings = dict(optimiser=optimiser, eval_every=5, decoder=optimiser == "sgd")
     train.train(short(tmp_path, "whole", **settings))
-    calls = []
-    for owner, name in (train.Trainer, "advance"), (train, "evaluate"):
-
-        def stopping(*args, original=getattr(owner, name), name=name):  # noqa: B008
-            calls.append(name)
-            if calls.count(name) % 3 == 1 and (name == "advance" or len(args) == 5):
-                os.kill(os.getpid(), signal.SIGTERM)
-            return original(*args)
-
-        monkeypatch.setattr(owner, name, stopping)
-    stops = 0
-    while not (tmp_path / "pieces" / "result.json").exists():
-        try:
-            train.train(short(tmp_path, "pieces", **settings))
-        except SystemExit:
-            stops += 1
-    assert stops > 15
+    assert stopping_often(short(tmp_path, "pieces", **settings), monkeypatch) > 15
     assert outcome(tmp_path / "pieces") == outcome(tmp_path / "whole")
 
 
@@ -128,6 +113,30 @@ def test_evaluating_more_often_leaves_the_agent_alone_and_the_seed_does_not(tmp_
         (4, 400),
         (8, 400),
     ]
+
+
+@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
+def test_the_decoder_learns_and_leaves_the_agent_alone(optimiser):
+    cfg = dict(optimiser=optimiser, max_gradient_norm=0.1)  # so that every update is clipped
+    plain, watched = (trainer_at(12, tiny(decoder=decoder, **cfg)) for decoder in (False, True))
+    assert_same(plain.learner.agent_parameters(), watched.learner.agent_parameters())
+    assert_same(snapshot(plain.model), snapshot(watched.model))
+    losses = torch.stack(watched.figures)[:, watched.figure_names.index("loss_decoder")]
+    assert losses[-1] < 0.75 * losses[0]
+
+
+def test_tensorboard_mirrors_the_log_across_a_rewind(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    folder = RunFolder(tmp_path / "run")
+    train.train(short(tmp_path, "run", log_every=2, time_limit=1e-9))
+    beginning = folder.checkpoint_file.read_bytes()
+    for _ in range(2):  # as if it had been killed just before its second checkpoint
+        folder.checkpoint_file.write_bytes(beginning)
+        folder.result_file.unlink(missing_ok=True)
+        train.train(short(tmp_path, "run", log_every=2, tensorboard=True))
+    events = EventAccumulator(str(folder.path / "tensorboard")).Reload().Scalars("loss_tcsr")
+    assert [(e.step, e.value) for e in events] == [(line["update"], line["loss_tcsr"]) for line in folder.lines()]
 
 
 @pytest.mark.parametrize("poisoned", ["weights", "targets"])

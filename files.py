@@ -1,0 +1,106 @@
+"""Files that survive a kill or a full disk, are never unpickled, and are named when they are damaged."""
+
+import contextlib
+import fcntl
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from config import UserError
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Put the blame for any failure on the file: a damaged one can make its reader raise almost anything."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing") from None
+    except (PermissionError, torch.OutOfMemoryError, UserError):
+        raise
+    except Exception as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        raise UserError(f"{path} is damaged: {cause}") from None
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Replace a file all at once, so that a failure or a kill leaves the old one whole."""
+    part = path.with_name(path.name + ".part")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with part.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        part.replace(path)
+    except (OSError, RuntimeError) as error:  # torch.save wraps an OSError in a RuntimeError
+        raise UserError(f"cannot write {path}: {error.__context__ or error}") from None
+    finally:
+        part.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file for appending, and keep other commands out of its folder until it is closed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab", buffering=0) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another command is working in {path.parent}") from None
+        yield file
+
+
+def checksum(path: Path) -> int:
+    with reading(path):
+        return zlib.crc32(path.read_bytes())
+
+
+def read_description(path: Path, kind: str, newest: int) -> dict[str, Any]:
+    """The JSON file that makes its folder a run or a dataset, if its format is not past the `newest`."""
+    if not path.exists():
+        problem = f"it has no {path.name}" if path.parent.is_dir() else "there is no such folder"
+        raise UserError(f"{path.parent} is not a {kind}: {problem}")
+    with reading(path):
+        content = json.loads(path.read_bytes())
+        if content["format"] > newest:
+            raise UserError(f"{path.parent} has format {content['format']}, and this version reads up to {newest}")
+        return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with writing(path) as file:
+        file.write(json.dumps(content, indent=2, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    with reading(path):
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load does not check the checksums that torch.save writes
+                raise ValueError("wrong checksum")
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def write_tensors(path: Path, content: dict[str, Any]) -> None:
+    with writing(path) as file:
+        torch.save(content, file)
+
+
+def read_arrays(path: Path) -> dict[str, Tensor]:
+    with reading(path), path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def write_arrays(path: Path, arrays: dict[str, Tensor]) -> None:
+    with writing(path) as file:
+        plain: dict[str, Any] = {name: array.cpu().numpy() for name, array in arrays.items()}
+        np.savez_compressed(file, **plain)

@@ -1,0 +1,177 @@
+"""Pictures of an agent: what it imagines, one search, and a whole game."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from matplotlib.figure import Figure
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+import atari
+import plots
+import terminal
+from config import Config, UserError
+from files import writing
+from mcts_kernel import Tree
+from planner import Planner
+from speed import Speed
+from tcsr import Learner
+
+DREAM_STEPS = 5
+LONGEST = 3000  # steps of a game that are pictured: they are held in memory
+CHOSEN, OTHER = "#e8590c", "#748ffc"
+
+
+class Agent(NamedTuple):
+    name: str
+    cfg: Config
+    learner: Learner
+
+
+class Moment(NamedTuple):
+    """One step of a game: what the agent saw, how it searched, and what came of it."""
+
+    observation: Tensor  # [1, C, H, W]
+    tree: Tree  # of one tree, on the CPU
+    ids: list[int]  # ALE's, of all the actions
+    id: int  # of the action taken
+    step: atari.Step
+
+
+def draw(wanted: dict[str, str], agents: list[Agent], at: int) -> None:
+    """Write each kind of picture in `wanted` to its file, once it is clear that all of them can be made."""
+    paths = {kind: plots.check_file(file, ["gif"] if kind == "video" else None) for kind, file in wanted.items()}
+    if not 0 <= at <= LONGEST:
+        raise UserError(f"--at must be from 0 to {LONGEST:,}, not {at}")
+    agents = [agent._replace(cfg=dataclasses.replace(agent.cfg, game=agent.cfg.games[0])) for agent in agents]
+    for name, cfg, _ in agents if "dream" in paths else []:
+        if not cfg.decoder:
+            raise UserError(f"{name} has no decoder: --dream needs runs that were trained with --decoder")
+        if cfg.game != agents[0].cfg.game:
+            raise UserError(f"--dream needs runs of one game, not {agents[0].cfg.game} and {cfg.game}")
+    if "dream" in paths or "tree" in paths:
+        moments = list(itertools.islice(play(agents[0]), at + DREAM_STEPS + 1))
+    if "dream" in paths:
+        plots.save(dream(agents, moments), paths["dream"])
+    if "tree" in paths:
+        plots.save(search_tree(agents[0].cfg, moments[at], at), paths["tree"])
+    if "video" in paths:
+        video(agents[0], paths["video"])
+
+
+def console(cfg: Config, seed_from: Config, screen: tuple[int, int] | None = None) -> atari.Games:
+    """The first game of an evaluation. Given the same actions, every such copy shows the same game."""
+    return atari.Games(cfg, [seed_from.seed_for("evaluation game", 0)], seed_from.eval_max_frames, screen)
+
+
+def play(agent: Agent) -> Iterator[Moment]:
+    """Play as in an evaluation, without end."""
+    cfg, speed = agent.cfg, Speed.choose(agent.cfg)
+    games, planner = console(cfg, cfg), Planner(cfg, speed, speed.place(agent.learner.model, cfg.device), explore=False)
+    frames = [games.first_frame] * cfg.stack
+    torch.manual_seed(cfg.seed_for("evaluation"))
+    while True:
+        observation = torch.cat(frames, 1)
+        tree, _ = planner.search(observation.to(cfg.device), games.legal, *planner.draw(1))
+        action = tree.root_visits.argmax(1)
+        step = games.step(action)
+        yield Moment(observation, Tree(*(array.cpu() for array in tree)), games.ids, games.ids[int(action)], step)
+        frames = [*frames[1:], step.frame]
+
+
+@torch.no_grad()
+def imagine(agent: Agent, player: Config, ids: list[int]) -> Tensor:
+    """Play the actions `ids`, but only imagine the last five. Gives the newest frame [6, C, H, W] of each latent."""
+    cfg, learner, games = agent.cfg, agent.learner.cpu(), console(agent.cfg, player)
+    actions = torch.tensor([games.ids.index(id) for id in ids])[:, None]
+    frames = [games.first_frame] * cfg.stack + [games.step(action).frame for action in actions[:-DREAM_STEPS]]
+    latents = learner.unroll(torch.cat(frames[-cfg.stack :], 1) / 255, actions[-DREAM_STEPS:])
+    assert learner.decoder is not None
+    return learner.decoder(torch.cat(latents))[:, -cfg.channels :].clamp(0, 1)
+
+
+def dream(agents: list[Agent], moments: list[Moment]) -> Figure:
+    """TCSR's Figure 1: the last six moments as they were, and as each agent imagines them from the first."""
+    player, shown = agents[0].cfg, moments[-DREAM_STEPS - 1 :]
+    rows = [("real", torch.cat([moment.observation[:, -player.channels :] for moment in shown]) / 255)]
+    for agent in agents:
+        title = f"{agent.cfg.method}\n{Path(agent.name).resolve().name}"
+        rows.append((title, imagine(agent, player, [moment.id for moment in moments[:-1]])))
+    figure = Figure((2 * len(shown) + 0.5, 2 * len(rows) + 0.6), layout="constrained")
+    figure.suptitle(f"{player.game} from step {len(moments) - len(shown)}: real frames, and imagined latents decoded")
+    brightest = max(rows[0][1].max().item(), 0.1)  # grey frames are dim
+    for row, (title, frames) in zip(figure.subplots(len(rows), len(shown)), rows, strict=True):
+        row[0].set_ylabel(title, fontsize=7)
+        for axes, frame in zip(row, frames, strict=True):
+            axes.imshow(frame.permute(1, 2, 0).squeeze(2).numpy(), cmap="gray", vmin=0, vmax=brightest)
+            axes.set(xticks=[], yticks=[])
+    actions = ["seen", *(f"+{k + 1}: {atari.action_name(moment.id)}" for k, moment in enumerate(shown[:-1]))]
+    for axes, title in zip(figure.axes, actions, strict=False):
+        axes.set_title(title, fontsize=9)
+    return figure
+
+
+def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
+    """One search from left to right, with the line of most visited actions marked."""
+    tree = Tree(*(array[..., 0] for array in moment.tree))
+    children = [row[row > 0].tolist() for row in tree.child]
+    line, height, leaves = [0], {}, itertools.count()
+    while children[line[-1]]:
+        line.append(max(children[line[-1]], key=lambda node: tree.visits[node].item()))
+
+    def place(node: int) -> float:  # leaves get a row each, and a parent is level with the middle of its children
+        below = [place(child) for child in children[node]] or [next(leaves)]
+        height[node] = (below[0] + below[-1]) / 2
+        return height[node]
+
+    place(0)
+    columns, rows = int(tree.depth.max()) + 1, next(leaves)
+    figure = Figure((3 + max(5, 1.6 * columns), max(3.2, 0.62 * rows + 0.9)), layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=[3, max(5, 1.6 * columns)])
+    left.imshow(moment.observation[0, -cfg.channels :].permute(1, 2, 0).squeeze(2).numpy(), cmap="gray")
+    left.set_title(f"{cfg.game}, step {at}", fontsize=10)
+    right.set_title(f"{cfg.simulations} simulations. N: visits, P: prior, V: mean value, r: reward", fontsize=10)
+    for node, y in height.items():
+        x, parent, action = int(tree.depth[node]), int(tree.parent[node]), int(tree.action[node])
+        colour, visits = CHOSEN if node in line else OTHER, int(tree.visits[node])
+        text = f"root\nN {visits}\nV {tree.value_sum[0] / visits:.2f}"
+        if node:
+            right.plot([x - 1, x], [height[parent], y], color=colour, linewidth=0.7 + 6 * visits / cfg.simulations)
+            text = f"{atari.action_name(moment.ids[action])}\nN {visits}  P {tree.prior[parent, action]:.2f}"
+            text += f"\nV {tree.value_sum[node] / visits:.2f}  r {tree.reward[node]:z.2f}"
+        box = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour, "linewidth": 1 + (node in line)}
+        right.text(x, y, text, fontsize=8, ha="center", va="center", bbox=box)
+    right.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
+    left.axis("off")
+    right.axis("off")
+    return figure
+
+
+def video(agent: Agent, path: Path) -> None:
+    """One game at its own size and speed, with the root's visits and value beside it."""
+    cfg, (height, width) = agent.cfg, atari.screen_size(agent.cfg.game)
+    twin, pictures, score = console(cfg, cfg, (height, width)), [], 0.0
+    screen, steps = twin.first_frame, min(cfg.eval_max_frames // atari.FRAME_SKIP, LONGEST)
+    moments = itertools.islice(play(agent), steps)
+    for moment in terminal.bar(steps, "filming: step {n} of at most {total}", iterable=moments, leave=False):
+        picture = Image.new("RGB", (width + 150, height), "#212529")
+        picture.paste(Image.fromarray(screen[0].permute(1, 2, 0).numpy()))
+        pen, row = ImageDraw.Draw(picture), min(16, (height - 24) // len(twin.minimal))
+        pen.fontmode = "1"  # without smoothing, a frame's colours fit a GIF's palette
+        pen.text((width + 6, 4), f"score {score:.0f}    value {moment.tree.root_value.item():z.2f}")
+        for i, id in enumerate(twin.minimal):
+            share, top = moment.tree.root_visits[0, twin.ids.index(id)].item() / cfg.simulations, 22 + i * row
+            pen.text((width + 6, top - 2), atari.action_name(id))
+            pen.rectangle((width + 86, top, width + 86 + 60 * share, top + 7), CHOSEN if id == moment.id else OTHER)
+        pictures.append(picture.quantize())
+        score += moment.step.reward.item()
+        screen = twin.step(torch.tensor([twin.ids.index(moment.id)])).frame
+        if moment.step.scores:
+            break
+    with writing(path) as file:
+        pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=70, loop=0)
+    print(f"Wrote {path}: {len(pictures):,} steps, with a score of {score:.0f}.")

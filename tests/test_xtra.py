@@ -1,0 +1,474 @@
+"""XTRA's stages on the fake game Catch, which stands in for every game: data, labels, task weights and bad input."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fakes import Catch, labelled, stopping_often, tiny, trainer_at
+from hypothesis import strategies as st
+from properties import given
+from test_commands import contents, refusal, run
+from test_speed import OnlyMeta
+from test_train import assert_same, outcome
+
+import config
+import eval as evaluation
+import files
+import mcts_kernel
+import stages
+import train
+import xtra
+from dataset import Dataset
+from planner import snapshot
+from run_folder import RunFolder
+from speed import Speed
+
+QUICK = dict(steps=120, updates=12, acting_every=2, target_every=4, checkpoint_every=3, log_every=2)
+FLAGS = ["--preset", "smoke", "--precision", "fp32", "--device", "cpu"]
+FLAGS += [word for name, value in QUICK.items() for word in (config.flag(name), str(value))]
+LEGAL = [0, 3, 4]  # the fakes' actions
+
+
+@pytest.fixture(autouse=True)
+def catch(emulate):
+    emulate(Catch)
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """Every stage by its own command, as the docs give them."""
+    home = tmp_path_factory.mktemp("stages")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("atari.AtariVectorEnv", Catch)
+        patch.chdir(home)
+        for game in "Pong", "Qbert":
+            train.main(["--game", game, *FLAGS, "--out", f"runs/{game}"])
+            evaluation.main([f"runs/{game}", "--collect", f"runs/{game}-data", "--device", "cpu"])
+            train.main(["--offline", f"runs/{game}-data", *FLAGS, "--out", f"runs/{game}-teacher"])
+        teachers = ["--teachers", "runs/Pong-teacher", "runs/Qbert-teacher"]
+        train.main(["--offline", "runs/Qbert-data", "runs/Pong-data", *teachers, *FLAGS, "--out", "runs/student"])
+    return home / "runs"
+
+
+@pytest.fixture
+def runs(made, tmp_path, monkeypatch):
+    """A copy of those folders, somewhere else and under another name: all that uses it tests a moved folder."""
+    monkeypatch.chdir(tmp_path)
+    return Path(shutil.copytree(made, "moved"))
+
+
+def settings(stage, out="run", **changes):
+    data = "moved/Pong-data", "moved/Qbert-data"
+    inputs = {
+        "teacher": dict(game="", offline=data[:1]),
+        "multigame": dict(game="", offline=data),
+        "student": dict(game="", offline=data, teachers=("moved/Pong-teacher", "moved/Qbert-teacher")),
+        "xtra": dict(game="Alien", xtra=True, pretrained="moved/student"),
+    }
+    return stages.resolve(tiny(out=out, **QUICK | inputs[stage] | changes))
+
+
+# Stage 1.
+
+
+def test_collected_data_reads_back_exactly(runs, emulate, monkeypatch):
+    fake, played = labelled(lambda env, game: 7 + env, lambda env, game, t: (t % 3 - 1) * 5), []
+    step = fake.step
+    monkeypatch.setattr(fake, "step", lambda self, buttons: played.append(buttons) or step(self, buttons))
+    emulate(fake)
+    evaluation.collect("moved/Pong", "data", dataset_steps=125)
+    data, ids = Dataset("data"), np.array([4, 0, 3])[np.array(played)].reshape(2, 20, 3)
+    assert (data.game, data.shards, data.shard_steps, data.legal.nonzero()[:, 0].tolist()) == ("Pong", 6, 20, LEGAL)
+    for shard in range(6):
+        arrays, env = data.read(shard), shard % 3
+        times = [divmod(i, 7 + env) for i in range(20)]
+        assert arrays["frame"][:, 0, 0, :3].tolist() == [[env, game, t] for game, t in times]
+        assert arrays["action"].tolist() == ids[shard // 3, :, env].tolist()
+        assert arrays["reward"].tolist() == [t % 3 - 1 for _, t in times]
+        assert arrays["terminal"].tolist() == [t == 6 + env for _, t in times]
+        assert arrays["elapsed"].tolist() == [t for _, t in times]
+
+
+def test_each_snapshot_plays_its_share(runs):
+    for update, button in (6, 0), (12, 2):
+        weights = files.read_tensors(RunFolder("moved/Pong").snapshot_file(update))
+        weights["prediction.policy.1.2.bias"][button] = 50
+        files.write_tensors(RunFolder("moved/Pong").snapshot_file(update), weights)
+    evaluation.collect("moved/Pong", "data", noise_share=0, simulations=20)
+    favourites = [Dataset("data").read(shard)["action"].mode().values.item() for shard in range(6)]
+    assert favourites == [4, 4, 4, 3, 3, 3]
+
+
+def test_an_interrupted_collection_carries_on_to_the_same_bytes(runs, monkeypatch):
+    write = files.write_arrays
+
+    def interrupted(path, arrays):
+        if path.name == "shard-4.npz":
+            raise KeyboardInterrupt
+        write(path, arrays)
+
+    monkeypatch.setattr(files, "write_arrays", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        evaluation.collect("moved/Pong", "data")
+    assert "unfinished" in refusal(train.main, ["--offline", "data", *FLAGS], ".")
+    monkeypatch.setattr(files, "write_arrays", write)
+    evaluation.collect("moved/Pong", "data")
+    assert Dataset("data").checksums == Dataset("moved/Pong-data").checksums
+
+
+# Windows onto the data.
+
+
+@given(shards=st.integers(1, 800), held=st.integers(1, 40), updates=st.integers(1, 3000), passes=st.integers(1, 4))
+def test_shards_pass_through_a_window_no_faster_than_it_can_hold_them(shards, held, updates, passes):
+    cfg = tiny(updates=updates, target_every=100, window_steps=10 * held, dataset_passes=passes)
+    data = type("Data", (), {"shards": shards, "shard_steps": 10})
+    due = [xtra.shards_due(cfg, data, update) for update in range(0, updates, 100)]
+    assert due[0] == min(held, shards) and all(0 <= step <= held for step in np.diff(due))
+    assert due[-1] == (shards if shards <= held else min(passes * shards, held * len(due)))
+
+
+def test_every_shard_is_sampled_from_a_window_of_fixed_size(runs, monkeypatch):
+    read, seen = Dataset.read, set()
+
+    def marked(data, shard):
+        arrays = read(data, shard)
+        arrays["frame"][:] = shard
+        return arrays
+
+    monkeypatch.setattr(Dataset, "read", marked)
+    trainer = trainer_at(0, settings("teacher", window_steps=80, dataset_passes=1))
+    trainer.learner.register_forward_pre_hook(lambda _, x: seen.update(map(tuple, x[0]["frames"][:, :, 0, 0].tolist())))
+    while trainer.update < 12:
+        trainer.advance()
+    assert seen == {(shard,) * 9 for shard in range(6)}  # and no sample straddles two
+    assert len(trainer.replays[0].frame) == 81
+
+
+def test_offline_returns_never_shorten_with_age(runs, emulate):
+    emulate(labelled(lambda *_: 1000))
+    evaluation.collect("moved/Pong", "data", max_frames=4000)
+    replay = trainer_at(1, settings("teacher", offline=("data",), discount=1.0, td_steps=5)).replays[0]
+    replay.value[:] = 0
+    assert replay.batch(torch.tensor([0, 34, 37, 40, 80]))["value"][0].tolist() == [5, 5, 2, 5, 5]
+
+
+# Stages 2 and 3.
+
+
+@pytest.mark.parametrize("stage, games", [("teacher", "Pong"), ("multigame", "Pong+Qbert"), ("student", "Pong+Qbert")])
+def test_an_offline_stage_plays_nothing_until_it_is_scored(runs, stage, games):
+    result = train.train(settings(stage, eval_every=6))
+    assert (result["method"], result["game"], result["env_steps"]) == (stage, games, 0)
+    assert len(result["scores"]) == 2 * len(games.split("+")) and list(result.get("means", ["Pong"])) == games.split(
+        "+"
+    )
+    sweeps = RunFolder("run").checkpoint()["seconds"]["sweeps"]
+    assert (sweeps == 0) == (stage == "student")
+
+
+def test_the_students_outputs_move_to_its_teachers(runs, emulate):
+    """One teacher always goes left and expects 3, and the other goes right and expects -3. Only pixels tell which."""
+    for game, action, bin, brightness in ("Pong", 4, 1, 1), ("Qbert", 3, -1, 0):
+        folder = RunFolder(f"moved/{game}-teacher")
+        checkpoint, cfg = folder.checkpoint(), folder.config()
+        checkpoint["learner"]["model.prediction.policy.1.2.bias"][action] = 50
+        checkpoint["learner"]["model.prediction.value.1.2.bias"][cfg.support + bin * cfg.resolution] = 50
+        files.write_tensors(folder.checkpoint_file, checkpoint)
+        fake = labelled(lambda *_: 1000, lambda *_: 0)
+        fake.draw = lambda self, env, screen, level=200 * brightness: screen.fill(level)
+        emulate(fake)
+        evaluation.collect(f"moved/{game}", game)
+    cfg = settings("student", offline=("Pong", "Qbert"), updates=80, learning_rate=0.02, td_steps=1, unroll=1)
+    xtra.label(cfg, Speed(), bool)
+    trainer = trainer_at(80, cfg)
+    for replay, action, value in zip(trainer.replays, (4, 3), (3, -3), strict=True):
+        _, _, estimate, logits = trainer.model.eval().observe(replay.observations(0, 1))
+        assert logits.softmax(1)[0, action].item() == pytest.approx(replay.policy[:-1, action].mean().item(), abs=0.1)
+        assert logits.argmax() == action and estimate.item() == pytest.approx(cfg.discount * value, abs=0.5)
+
+
+# Stage 4.
+
+
+@pytest.mark.parametrize(
+    "load, parts",
+    [
+        ("representation", {"representation"}),
+        ("dynamics", {"representation", "dynamics"}),
+        ("all", {"representation", "dynamics", "prefix", "prediction", "projector", "predictor"}),
+    ],
+)
+def test_what_fine_tuning_loads(runs, load, parts):
+    trainer = trainer_at(0, settings("xtra", load=load, tcsr=True))
+    student = RunFolder("moved/student").checkpoint()["learner"]
+    same = {name: torch.equal(trainer.learner.state_dict()[name], weight) for name, weight in student.items()}
+    assert {name.split(".")[1] for name in same if same[name]} == parts
+    assert all(same[name] for name in same if name.split(".")[1] in parts)
+    assert trainer.learner.change is not None and not trainer.optimisers[0].state
+    assert_same(trainer.acting.weights, snapshot(trainer.model))
+
+
+def test_fine_tuning_searches_from_its_first_step_and_never_reanalyses_sources(runs):
+    trainer = trainer_at(9, settings("xtra"))
+    assert (trainer.replay.acted_policy[:4] * 4 % 1 == 0).all()  # visits, not a third each
+    assert trainer.counts == [16, 8, 8]
+    for window in trainer.sources.windows:
+        shard = window.order[(window.loaded - 1) % 6]
+        labels = files.read_arrays(RunFolder("moved/student").label_file(window.data.game, shard))
+        start = (window.loaded - 1) % window.slots * 40
+        assert_same({name: getattr(window.replay, name)[start : start + 40] for name in labels}, labels)
+
+
+def test_without_mixing_the_data_is_not_needed(runs):
+    shutil.rmtree("moved/Pong-data")
+    train.train(settings("xtra", mix_sources=False))
+    assert not any("eta_Pong" in line for line in RunFolder("run").lines())
+
+
+@pytest.mark.parametrize("stage", ["multigame", "student", "xtra"])
+def test_illegal_actions_are_never_searched_or_played(runs, monkeypatch, stage):
+    about = json.loads(Path("moved/Qbert-data/dataset.json").read_text())
+    Path("moved/Qbert-data/dataset.json").write_text(json.dumps(about | {"actions": [0, 3, 4, 9]}))
+    search, tried = mcts_kernel.search, {}
+
+    def spy(*args, legal, **options):
+        tree = search(*args, legal=legal, **options)
+        tried.setdefault(tuple(legal[0].nonzero()[:, 0].tolist()), set()).update(tree.action[1:].flatten().tolist())
+        return tree
+
+    monkeypatch.setattr(mcts_kernel, "search", spy)
+    train.train(settings(stage))
+    assert tried == {(0, 3, 4): {0, 3, 4}} | ({} if stage == "xtra" else {(0, 3, 4, 9): {0, 3, 4, 9}})
+    assert stage != "xtra" or set(RunFolder("run").checkpoint()["replay"]["action"].tolist()) == set(LEGAL)
+
+
+def test_the_papers_measurements():
+    cfg = config.preset("paper")
+    measured = [update for update in range(20_000) if cfg.measurement_at(update)[0]]
+    assert measured == [*range(10_000, 10_500), *range(15_000, 15_500)] and cfg.measurement_at(15_499) == (500, 500)
+    assert cfg.snapshot_updates == list(range(10_000, 120_001, 10_000))
+
+
+def test_eta_is_the_share_of_cosines_above_a_tenth_and_changes_when_a_measurement_ends(runs):
+    sources = xtra.Sources(settings("xtra", updates=960))  # 4 updates of every 40, from 80
+    for update, cosines in zip(range(80, 84), [[0.2, 0.09], [0.11, -1], [0.9, 0.5], [0, 0]], strict=True):
+        assert sources.figures()["eta_Pong"] == 1
+        sources.weigh(update, torch.tensor(cosines))
+    expected = {"eta_Pong": 0.75, "cosine_Pong": 0.3025, "eta_Qbert": 0.25, "cosine_Qbert": -0.1025}
+    assert sources.figures() == pytest.approx(expected)
+
+
+def test_an_aligned_source_ends_at_one_an_opposed_one_at_zero_and_zero_can_recover(runs):
+    cfg = settings("xtra", updates=240, consistency_weight=0, value_weight=0, unroll=1, learning_rate=1e-4)
+    trainer = trainer_at(19, cfg)
+
+    def teach(until, *policies):
+        """Each game's policy target is a blend of two actions: the model's own policy, pushed one way or the other."""
+        trainer.model.prediction.policy[-1][-1].bias.data[[3, 4]] = 10
+        while trainer.update < until:
+            for replay, share in zip(trainer.replays, policies, strict=True):
+                replay.policy[:], replay.reward[:] = 0, 0
+                replay.policy[:, 3], replay.policy[:, 4] = share, 1 - share
+                replay.acted_policy[:] = replay.policy
+            trainer.learn()
+        return [replay.task_weight.item() for replay in trainer.replays]
+
+    trainer.model.prefix.head[-1][-1].bias.data[cfg.support] = 50  # leaves the policy's gradient alone
+    assert teach(22, 1, 1, 0) == [1, 1, 0]
+    assert teach(32, 1, 0, 1) == [1, 0, 1]
+
+
+def test_a_source_counts_in_proportion_to_its_weight(runs):
+    def gradient(eta):
+        trainer, taken = trainer_at(1, settings("xtra", task_weights=False, max_gradient_norm=1e6)), []
+        trainer.replays[1].task_weight.fill_(eta)
+        weight = trainer.model.dynamics.mix[0].weight
+        weight.register_hook(taken.append)
+        trainer.learn()
+        return taken[0]
+
+    none, half, whole = map(gradient, (0, 0.5, 1))
+    torch.testing.assert_close(half, (none + whole) / 2)
+    assert not torch.allclose(none, whole, rtol=0.05)
+
+
+def test_measuring_changes_no_update(runs, monkeypatch):
+    measured = []
+    monkeypatch.setattr(xtra.Sources, "weigh", lambda self, update, cosines: measured.append(cosines))
+    with_it, without = (trainer_at(6, settings("xtra", task_weights=on, tcsr=True)) for on in (True, False))
+    assert len(measured) == 4 and all(0 < cosines.abs().min() < 1 for cosines in measured)
+    assert_same(with_it.learner.state_dict(), without.learner.state_dict())
+    assert_same([replay.priority for replay in with_it.replays], [replay.priority for replay in without.replays])
+
+
+def test_a_fine_tuning_update_reads_nothing_back(runs, monkeypatch):
+    cfg = settings("xtra", tcsr=True, decoder=True)
+    object.__setattr__(cfg, "device", "meta")
+    monkeypatch.setattr(xtra, "load_student", lambda cfg, learner: None)
+    trainer = trainer_at(0, cfg, Speed(channels_last=True, folded=True))
+    trainer.optimisers.pop()  # Adam counts its steps on the host, unless it is on a real GPU
+    trainer.optimisers[0] = torch.optim.SGD(trainer.learner.parameters(), 0.1, foreach=False)
+    with OnlyMeta():
+        assert trainer.gradient_step()[0].shape == (13,)
+
+
+@pytest.mark.gpu
+def test_captured_fine_tuning_sees_new_shards_and_task_weights(runs):
+    cfg, eager = settings("xtra", device="cuda", tcsr=True), Speed(True, folded=True, fused=True, kernel=True)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        captured, plain = (trainer_at(12, cfg, speed) for speed in (dataclasses.replace(eager, captured=True), eager))
+    torch.testing.assert_close(captured.figures, plain.figures, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["multigame", "student", "xtra"])
+def test_a_stage_stopped_anywhere_resumes_to_the_same_bits(runs, monkeypatch, stage):
+    changes = dict(sweep_batch=48, eval_every=7, updates=14, collect_share=1)
+    monkeypatch.setattr(
+        config.Config, "measurement_at", lambda self, update: (update % 5 + 1, 5)
+    )  # so stops fall in one
+    train.train(settings(stage, "whole", **changes))
+    assert stopping_often(settings(stage, "pieces", **changes), monkeypatch) > 8
+    assert outcome("pieces") == outcome("whole")
+
+
+# The chain.
+
+
+def test_table_5():
+    def sources(game):
+        return stages.resolve(tiny(game=game, xtra=True)).sources
+
+    assert sources("Assault") == ("Carnival", "Centipede", "DemonAttack", "Phoenix")
+    assert sources("Alien") == ("Amidar", "BankHeist", "MsPacman", "WizardOfWor")
+    assert len(sources("Hero")) == 8 and set(sources("Hero")) - set(sources("Pooyan")) == {"Pooyan"}
+
+
+@pytest.mark.parametrize("typed", [("Pong", "MsPacman"), ("ms_pacman,", "pong"), ("ALE/Pong-v5,Ms. Pac-Man",)])
+def test_sources_can_be_written_many_ways(typed):
+    assert stages.resolve(tiny(xtra=True, sources=typed)).sources == ("MsPacman", "Pong")
+
+
+def test_the_chain_can_be_sliced_and_its_stages_are_shared(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    command = ["--game", "Alien", "--xtra", *FLAGS]
+    train.main([*command, "--sources", "Pong", "Qbert", "--out", "whole/run"])
+    assert capsys.readouterr().out.split("\nPreset")[0].count("\n") == 8
+    slices = 0
+    while not RunFolder("sliced/run").result():
+        train.main([*command, "--sources", "qbert", "pong", "--out", "sliced/run", "--time-limit", "0.3"])
+        slices += 1
+    assert slices > 1 and outcome("sliced/run") == outcome("whole/run")
+
+    Path("whole").rename("moved")
+    for stage in Path("moved").glob("*-source-*"):
+        shutil.rmtree(stage)
+    before = contents("moved")
+    train.main([*command, "--sources", "Pong", "Qbert", "--tcsr", "--seed", "1", "--out", "moved/second"])
+    assert {path: content for path, content in contents("moved").items() if "second" not in path.parts} == before
+    assert RunFolder("moved/second").result()["method"] == "xtra+tcsr"
+
+
+def test_stages_with_other_settings_get_other_folders(tmp_path):
+    def folders(**changes):
+        cfg = stages.resolve(tiny(xtra=True, sources=("Pong",), out=str(tmp_path / "run"), **changes))
+        return [Path(stage.cfg.out).name for stage in stages.plan(cfg)[:-1]]
+
+    usual = [f"Pong-{kind}-smoke-s0" for kind in ("source", "dataset", "teacher", "student")]
+    assert folders() == folders(seed=3, tcsr=True, load="dynamics", decoder=True, time_limit=5) == usual
+    assert [a == b for a, b in zip(folders(dataset_steps=300), usual, strict=True)] == [True, False, False, False]
+    assert not set(folders(updates=50)) & set(usual)
+
+
+@pytest.mark.slow
+def test_the_whole_chain_and_the_multi_game_baseline_on_the_real_emulator(tmp_path):
+    flags = ["--preset", "smoke", "--device", "cpu"]
+    run("--game", "Assault", "--xtra", "--tcsr", "--sources", "Phoenix", "Pooyan", *flags, cwd=tmp_path)
+    run("--offline", *(f"runs/{game}-dataset-smoke-s0" for game in ("Phoenix", "Pooyan")), *flags, cwd=tmp_path)
+    methods = sorted(json.loads(file.read_text())["method"] for file in tmp_path.glob("runs/*/result.json"))
+    assert methods == ["multigame", "source", "source", "student", "teacher", "teacher", "xtra+tcsr"]
+    last = RunFolder(tmp_path / "runs/Assault-xtra+tcsr-smoke-s0").lines()[-1]
+    assert 0 <= last["eta_Phoenix"] <= 1 and -1 < last["cosine_Pooyan"] < 1 and last["loss_tcsr"] < 0
+
+
+# Bad input.
+
+
+def cut_off(path):
+    return lambda: Path(path).write_bytes(Path(path).read_bytes()[:-40])
+
+
+def edited(path, **changes):
+    return lambda: Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | changes))
+
+
+def recollected():
+    shutil.rmtree("moved/Pong-data")
+    evaluation.collect("moved/Pong", "moved/Pong-data", dataset_steps=300)
+
+
+TUNE, TEACH = "--game Alien --xtra --pretrained moved/student", "--offline moved/Pong-data"
+
+
+@pytest.mark.parametrize(
+    "arguments, damage, message",
+    [
+        ("--game Pong --xtra --sources Qbert pong", None, "Pong is the target"),
+        ("--game Pong --xtra --pretrained moved/student", None, "Pong is the target"),
+        ("--game Alien --xtra --sources Qbert qbert", None, "Qbert is repeated among the sources"),
+        ("--game Alien --xtra --sources Qbrt", None, "nearest is Qbert"),
+        ("--game Alien --sources Qbert", None, "--sources is only for use with --xtra"),
+        ("--game Alien --xtra --snapshots 0", None, "see --snapshots"),
+        ("--game Alien --xtra --batch-size 2", None, "too small to share among 4 games"),
+        ("--game Alien --xtra --dataset-steps 6", None, "6 steps of a dataset cannot fill"),
+        (TUNE + " --sources Pong", None, "learned Pong, Qbert, not Pong"),
+        (TUNE + " --planes 16", None, "--planes is 8 there, not 16"),
+        (TUNE + " --no-grey", None, "--grey is True there, not False"),
+        (TUNE, Path("moved/student/result.json").unlink, "moved/student is unfinished"),
+        (TUNE, cut_off("moved/student/labels/Qbert-5.npz"), "Qbert-5.npz is damaged"),
+        (TUNE, cut_off("moved/student/checkpoint.pt"), "checkpoint.pt is damaged"),
+        (TUNE, cut_off("moved/Qbert-data/shard-5.npz"), "shard-5.npz is damaged"),
+        (TUNE, lambda: shutil.rmtree("moved/Pong-data"), "Pong-data is not a dataset"),
+        (TUNE, recollected, "moved/student was not trained on the data that is in"),
+        (TUNE, edited("moved/student/config.json", format=2), "has format 2"),
+        ("--game Alien --xtra --pretrained moved/Pong", None, "needs a student"),
+        (TEACH + " --xtra", None, "different stages"),
+        (TEACH + " --game Qbert", None, "the data is of Pong, not Qbert"),
+        (TEACH + " moved/Pong-data/", None, "Pong is repeated among the datasets"),
+        (TEACH + " --frame-size 48", None, "--frame-size is 32 there, not 48"),
+        (TEACH, cut_off("moved/Pong-data/shard-3.npz"), "shard-3.npz is damaged"),
+        (TEACH, Path("moved/Pong-data/shard-3.npz").unlink, "shard-3.npz is missing"),
+        (TEACH, cut_off("moved/Pong-data/dataset.json"), "dataset.json is damaged"),
+        (TEACH, edited("moved/Pong-data/dataset.json", format=2), "has format 2, and this version reads up to 1"),
+        ("--offline moved/Pong", None, "moved/Pong is not a dataset"),
+        (TEACH + " --teachers moved/Qbert-teacher", None, "the teachers play Qbert, but the datasets are of Pong"),
+        (TEACH + " --teachers moved/Pong", None, "moved/Pong was not trained on the data"),
+        (TEACH + " --teachers moved/Pong-teacher", recollected, "moved/Pong-teacher was not trained on the data"),
+        (TEACH + " --teachers moved/Pong-teacher --discount 0.5", None, "--discount is"),
+        ("--game Pong --teachers moved/Pong-teacher", None, "only for use with --offline"),
+    ],
+)
+def test_bad_input_is_refused_before_any_training(runs, arguments, damage, message):
+    if damage:
+        damage()
+    assert message in refusal(train.main, [*FLAGS, *arguments.split()], ".")
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("moved/Pong --collect moved/Qbert-data", "holds another dataset"),
+        ("moved/Pong --collect moved/Pong-data --dataset-steps 300", "its shard_steps differ"),
+        ("moved/Pong --collect moved/Pong", "not a dataset"),
+        ("moved/Pong moved/Qbert --collect data", "takes one run"),
+        ("moved/student --collect data", "kept no snapshots"),
+        ("moved/student --game Alien", "did not learn Alien"),
+    ],
+)
+def test_collecting_overwrites_nothing(runs, arguments, message):
+    assert message in refusal(evaluation.main, arguments.split(), ".")
