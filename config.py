@@ -1,13 +1,10 @@
 """Every setting, the presets, and the schedules that follow from them. Each setting is also a flag."""
 
-import argparse
 import dataclasses
-import functools
 import math
-import re
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -124,7 +121,7 @@ class Config:
     snapshots: int = setting(12, "networks kept along a run, to collect a dataset with", (0, 100))
     dataset_steps: int = setting(1_000_000, "steps in a collected dataset", (1, 10_000_000))
     dataset_games: int = setting(64, "games that each snapshot plays side by side, a shard each", (1, 256))
-    window_steps: int = setting(40_000, "steps of each dataset on the device at a time", (1, 10_000_000))
+    window_steps: int = setting(20_000, "steps of each dataset on the device at a time", (1, 10_000_000))
     dataset_passes: int = setting(3, "times that each shard enters that window", (1, 1000))
 
     # Where and how fast it goes
@@ -200,7 +197,7 @@ class Config:
             check(field, getattr(self, field.name))
         if self.frame_size % 16:
             raise UserError(f"--frame-size must be a multiple of 16, not {self.frame_size}")
-        if self.random_steps > self.capacity:
+        if self.random_steps > self.capacity and not self.offline:
             raise UserError(
                 f"--steps {self.steps} is too few: learning needs a batch of {self.batch_size}, which takes "
                 f"{self.whole_rows(self.batch_size)} steps in {self.envs} environments"
@@ -252,7 +249,7 @@ class Config:
     def sweep_size(self) -> int:
         """Enough to fill a GPU, or about what a CPU's caches hold."""
         suited = 2048 if self.device == "cuda" else min(768, max(32, 2**19 // (self.planes * self.latent_cells)))
-        return min(self.sweep_batch or suited, self.capacity)
+        return min(self.sweep_batch or suited, self.window_steps if self.offline else self.capacity)
 
     # Schedules. `update` counts the updates already made. The comments give the values for `paper`.
 
@@ -355,9 +352,6 @@ def preset(name: str, **changes: Any) -> Config:
     return Config(preset=name, **PRESETS[name] | changes)
 
 
-# The command line.
-
-
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -373,63 +367,3 @@ def check(field: dataclasses.Field[Any], value: Any, name: str = "") -> None:
         raise UserError(f"{name} must be of type {type(field.default).__name__}, not {value!r}")
     if allowed and not (value in allowed if field.type is str else allowed[0] <= value <= allowed[1]):
         raise UserError(f"{name} must be {describe_limits(field)}, not {value!r}")
-
-
-def read(field: dataclasses.Field[Any], name: str, text: str) -> Any:
-    """A flag's value, however it was typed: `CUDA`; `100000`, `100_000`, `100,000`, `1e5` or `100k`."""
-    value: Any = text.strip().lower() if field.metadata["allowed"] else text
-    if field.type is not str:
-        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", value):
-            value = value.replace(",", "")
-        try:
-            value = float(re.sub(r"k$", "e3", value))
-        except ValueError:
-            value = None
-        if value is None or (field.type is int and not value.is_integer()):
-            kind = "a whole number" if field.type is int else "a number"
-            raise UserError(f"{name} must be {kind} {describe_limits(field)}, not {text!r}")
-        value = int(value) if field.type is int else value
-    check(field, value, name)
-    return value
-
-
-class Parser(argparse.ArgumentParser):
-    """Makes flags from settings. It reports only the flags given, and a mistake as one line."""
-
-    def __init__(self, description: str | None) -> None:
-        super().__init__(
-            description=description,
-            formatter_class=functools.partial(argparse.RawTextHelpFormatter, max_help_position=44, width=120),
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-        )
-
-    def add_setting(self, field: dataclasses.Field[Any], name: str = "", default: str = "", help: str = "") -> None:
-        name, text = name or flag(field.name), help or field.metadata["help"]
-        if field.metadata["allowed"]:
-            text += f"; {describe_limits(field)}"
-        text += f" [{default}]" if default else ""
-        if field.type is bool:
-            self.add_argument(name, dest=field.name, help=text, action=argparse.BooleanOptionalAction)
-        elif field.type is Names:
-            self.add_argument(name, dest=field.name, help=text, metavar="NAME", nargs="+", action="extend")
-        else:
-            kind = {int: "N", float: "X", str: "NAME"}[type(field.default)]
-            self.add_argument(name, dest=field.name, help=text, metavar=kind, type=functools.partial(read, field, name))
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(" ".join(message.split()))
-
-
-def parse(argv: list[str] | None) -> dict[str, Any]:
-    """The settings given to `train.py`."""
-    parser = Parser("Train an agent, or carry on with an unfinished run. In brackets: the `paper` preset's values.")
-    parser.usage = "%(prog)s --game NAME [--tcsr] [any other setting]"
-    special = {"game": "required online", "preset": "paper on a GPU, else small", "device": "cuda if there is one"}
-    for name, field in FIELDS.items():
-        default = f"{field.default:g}" if field.type is float else "" if field.type is Names else str(field.default)
-        parser.add_setting(field, default=special.get(name, default))
-    given = vars(parser.parse_args(argv))
-    if "game" not in given and "offline" not in given:
-        raise UserError("name a game, as in --game Breakout")
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}

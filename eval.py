@@ -15,6 +15,7 @@ import atari
 import config
 import dataset
 import files
+import flags
 import terminal
 from config import Config, UserError
 from files import reading
@@ -152,7 +153,7 @@ def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
 
 
 def parse(argv: list[str] | None) -> dict[str, Any]:
-    parser = config.Parser(__doc__)
+    parser = flags.Parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a folder made by train.py")
     parser.add_argument("--dream", metavar="FILE", help="draw real frames above those that each run imagines")
     parser.add_argument("--tree", metavar="FILE", help="draw one search of the first run")

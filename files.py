@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import io
 import json
 import os
 import zipfile
@@ -42,8 +43,8 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
             file.flush()
             os.fsync(file.fileno())
         part.replace(path)
-    except (OSError, RuntimeError) as error:  # torch.save wraps an OSError in a RuntimeError
-        raise UserError(f"cannot write {path}: {error.__context__ or error}") from None
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error}") from None
     finally:
         part.unlink(missing_ok=True)
 
@@ -91,8 +92,10 @@ def read_tensors(path: Path) -> dict[str, Any]:
 
 
 def write_tensors(path: Path, content: dict[str, Any]) -> None:
+    buffer = io.BytesIO()  # writing to the file itself, torch.save would hide why a write failed
+    torch.save(content, buffer)
     with writing(path) as file:
-        torch.save(content, file)
+        file.write(buffer.getbuffer())
 
 
 def read_arrays(path: Path) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import config
+import flags
 import terminal
 from atari import REFERENCES, XTRA_SCORES
 from config import UserError
@@ -221,7 +222,7 @@ def plot(tables: dict[Protocol, Table], path: Path) -> None:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = config.Parser(__doc__)
+    parser = flags.Parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUNS", help="run folders, or folders that hold them")
     parser.add_argument("--json", action="store_true", help="print the aggregates of one protocol as JSON")
     parser.add_argument("--plot", metavar="FILE", help="draw learning curves, gains per game and task weights")

@@ -15,6 +15,7 @@ import atari
 import config
 import eval as evaluation
 import files
+import flags
 import stages
 import terminal
 import xtra
@@ -340,7 +341,7 @@ def chain(cfg: Config, why: str) -> dict[str, Any] | None:
 
 def main(argv: list[str] | None = None) -> None:
     with terminal.plain_errors():
-        given = config.parse(argv)
+        given = flags.parse(argv)
         given["game"] = atari.find_game(given["game"]) if "game" in given else ""
         device = given.setdefault("device", "cuda" if torch.cuda.is_available() else "cpu")
         why = "as asked" if "preset" in given else f"the default on a {'GPU' if device == 'cuda' else 'CPU'}"

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from properties import given
 
 import config
+import flags
 from config import UserError
 
 
@@ -56,7 +57,7 @@ def test_no_two_games_share_a_seed():
 
 @pytest.mark.parametrize("text", ["100000", "100_000", "100,000", "1e5", "100k", "100K", " 100000\r"])
 def test_a_number_can_be_written_many_ways(text):
-    given = config.parse(["--game", "Pong", "--steps", text, "--preset", "Small", "--no-compile"])
+    given = flags.parse(["--game", "Pong", "--steps", text, "--preset", "Small", "--no-compile"])
     assert given == {"game": "Pong", "steps": 100_000, "preset": "small", "compile": False}
     assert type(given["steps"]) is int
 
@@ -64,11 +65,11 @@ def test_a_number_can_be_written_many_ways(text):
 @pytest.mark.parametrize("text", ["1,5", "0,997", "nan", "inf", "many", "", "2"])
 def test_a_doubtful_number_is_refused(text):
     with pytest.raises(UserError, match="--discount must be.*from 0 to 1"):
-        config.parse(["--game", "Pong", "--discount", text])
+        flags.parse(["--game", "Pong", "--discount", text])
 
 
 def test_help_has_one_line_per_setting(capsys):
     with pytest.raises(SystemExit):
-        config.parse(["--help"])
+        flags.parse(["--help"])
     lines = capsys.readouterr().out.partition("exit\n")[2].splitlines()
     assert [line.split()[0].rstrip(",") for line in lines] == [config.flag(name) for name in config.FIELDS]

@@ -85,14 +85,14 @@ def test_sigkill_in_and_between_the_writes_of_every_stage(arguments, least):
     assert_ends_like_an_unbroken_run(arguments)
 
 
-@pytest.mark.parametrize("writes", [(1,), (2, 3)])  # the first checkpoint; a later one, and the one that Ctrl-C brings
+@pytest.mark.parametrize("writes", [(2,), (3, 4)])  # the first checkpoint; a later one, and that of the stop
 def test_ctrl_c_inside_a_write(writes):
     def interrupt(*_):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
 
-    assert command("--out run", lambda: at_calls(torch, "save", interrupt, *writes)) == 130
-    assert not list(Path().rglob("*.part")) and (writes == (1,) or RunFolder("run").checkpoint()["update"] == 2)
+    assert command("--out run", lambda: at_calls(Path, "replace", interrupt, *writes)) == 130
+    assert not list(Path().rglob("*.part")) and (writes == (2,) or RunFolder("run").checkpoint()["update"] == 2)
     assert_ends_like_an_unbroken_run()
 
 

@@ -185,3 +185,17 @@ def test_kernel_matches_the_plain_search_on_a_gpu(actions, trees):
     same = (kernel.child == plain.child).all(0).all(0)
     assert same.float().mean() >= 0.99  # rounding may settle a near tie the other way
     torch.testing.assert_close(kernel.root_value[same], plain.root_value[same], rtol=1e-4, atol=1e-4)
+
+
+@both
+def test_the_reading_guides_three_simulations(kernel, monkeypatch):
+    monkeypatch.setitem(globals(), "DISCOUNT", 1.0)
+    tables = {
+        "next": [[1, 2], [1, 1], [3, 3], [3, 3]],
+        "reward": [[0, 0], [0, 0], [1, 1], [0, 0]],
+        "value": [0, 0.2, 0.6, 0.8],
+        "logits": torch.tensor([[0.4, 0.6]] * 4).log(),
+    }
+    tree = search(tables, [0], kernel, simulations=3)
+    assert (tree.parent[:, 0].tolist(), tree.visits[:, 0].tolist()) == ([-1, 0, 0, 2], [4, 1, 2, 1])
+    assert tree.value_sum[:, 0].tolist() == pytest.approx([2.6, 0.2, 2.4, 0.8])

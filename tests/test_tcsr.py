@@ -247,7 +247,7 @@ def test_the_gradient_scale_applies_once_per_unrolled_step():
 
 @pytest.mark.parametrize("with_tcsr", [False, True])
 def test_autocast_gives_every_parameter_nearly_its_float32_gradient(with_tcsr):
-    cfg = tiny(tcsr=with_tcsr, unroll=2)
+    cfg = tiny(tcsr=with_tcsr, unroll=2, planes=32)  # a cosine of only a few numbers is mostly chance
     learner, batch = awake(cfg), random_batch(cfg, B=64)
     exact, rounded = gradients(learner, batch), gradients(learner, batch, Speed(bf16=True))
     for name, gradient in exact.items():
