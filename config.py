@@ -43,12 +43,13 @@ SMALL = CHEAP | dict(
     projector_width=128,
     simulations=16,
     acting_every=50,
-    target_every=400,
+    target_every=500,
     target_lag=False,
     unroll=3,
     horizon=3,
     td_steps=10,
     priority_exponent=0.8,
+    priority_correction=0.3,
     batch_size=64,
     shift=0,
     value_weight=2.0,
@@ -172,6 +173,7 @@ class Config:
     unroll: int = setting(5, "steps the model is unrolled in learning", (1, 32))
     td_steps: int = setting(5, "rewards in the return of fresh data", (1, 32))
     priority_exponent: float = setting(0.6, "0 samples uniformly", (0, 1))
+    priority_correction: float = setting(1.0, "the last β of the importance weights; the first is 0.4 of it", (0, 1))
 
     # Learning
     batch_size: int = setting(256, "positions per update", (2, 4096))
@@ -308,7 +310,7 @@ class Config:
         return 1.0 if progress < 0.5 else 0.5 if progress < 0.75 else 0.25
 
     def beta_at(self, update: int) -> float:
-        return 0.4 + 0.6 * update / max(1, self.updates - 1)
+        return self.priority_correction * (0.4 + 0.6 * update / max(1, self.updates - 1))
 
     def measurement_at(self, update: int) -> tuple[int, int]:
         """(n, N) in the nth of the N = 500 updates that measure task weights, every 5,000 from 10,000. Else n = 0."""

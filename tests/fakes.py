@@ -91,9 +91,19 @@ class Catch(Emulator):
 
     def draw(self, env, screen):
         (ball, paddle), cell = self.places[env], len(screen) // 4
-        top = self.t[env] * cell * 3 // 4
+        top = self.t[env] * cell // 2
         screen[top : top + cell // 2, ball * cell : (ball + 1) * cell] = 255
         screen[-cell // 2 :, paddle * cell : (paddle + 1) * cell] = 255
+
+
+class LateCatch(Catch):
+    """The landed ball lies still for three more steps before it is scored, so no small search sees that far."""
+
+    def move(self, env, action):
+        ball, paddle = self.places[env]
+        if self.t[env] < 4:
+            super().move(env, action)
+        return int(self.t[env] == 6 and ball == paddle), self.t[env] == 6
 
 
 def stopping_often(cfg, monkeypatch):

@@ -20,6 +20,11 @@ def test_the_papers_schedules():
     assert (cfg.beta_at(0), cfg.beta_at(119_999), cfg.off_policy_steps) == (0.4, 1, 30_000)
 
 
+def test_the_correction_for_priorities_can_be_scaled_down():
+    cfg = config.preset("paper", priority_correction=0.5)
+    assert (cfg.beta_at(0), cfg.beta_at(119_999)) == (0.2, 0.5)
+
+
 def test_a_run_can_end_with_its_last_step_and_no_drop():
     cfg = config.preset("large", updates=100_000, collect_share=1)
     assert cfg.learning_rate_at(999) == cfg.learning_rate_at(99_999) == 0.2

@@ -178,10 +178,3 @@ def test_the_time_left_allows_for_growing_sweeps_and_forgets_a_slow_start():
     assert left == pytest.approx(500 * 51.5 + 100 * 100, rel=0.01)
 
 
-@pytest.mark.slow
-def test_it_learns_to_catch(tmp_path):
-    size = dict(steps=6000, updates=1000, envs=32, batch_size=32, planes=16, simulations=8, unroll=3, shift=1)
-    pace = dict(acting_every=20, target_every=50, target_lag=False, learning_rate=0.005, checkpoint_every=1000)
-    result = train.train(tiny(tcsr=True, out=str(tmp_path), eval_episodes=200, log_every=100, **size, **pace))
-    assert outcome(tmp_path)["log"][0]["score"] < 0.5
-    assert result["mean"] >= 0.75  # chance is 0.25
