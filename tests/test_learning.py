@@ -25,8 +25,9 @@ def test_it_learns_to_catch(tmp_path, emulate, monkeypatch):
         honest = Replay.batch
         monkeypatch.setattr(Replay, "batch", lambda *args: (batch := honest(*args)) | {name: SPOILERS[name](batch)})
     size = dict(steps=9600, updates=900, envs=64, batch_size=64, planes=32, simulations=6, unroll=2, horizon=2)
-    pace = dict(acting_every=10, target_every=50, target_lag=False, learning_rate=0.02, shift=0, value_weight=8.)
-    quiet = dict(frame_size=16, support=1, checkpoint_every=900, log_every=50, snapshots=0, eval_episodes=200)
-    result = train.train(tiny(tcsr=True, out=str(tmp_path), **size, **pace, **quiet))
+    pace = dict(acting_every=10, target_every=50, target_lag=False, learning_rate=0.01, priority_correction=0.3)
+    values = dict(support=5, resolution=10, value_weight=2.0, discount=0.9)
+    rest = dict(frame_size=16, shift=0, checkpoint_every=900, log_every=50, snapshots=0, eval_episodes=200)
+    result = train.train(tiny(tcsr=True, out=str(tmp_path), **size, **pace, **values, **rest))
     assert RunFolder(tmp_path).lines()[0]["score"] < 0.5
     assert result["mean"] >= 0.85  # chance is 0.25, and the best 1

@@ -35,14 +35,13 @@ def start(arguments, prepare=bool):
         try:
             train.main(f"{SHORT} {arguments}".split())
         except SystemExit as stop:
-            sender.send(stop.code)
+            ending.put(stop.code)
         else:
-            sender.send(0)
+            ending.put(0)
 
-    receiver, sender = FORK.Pipe(False)
-    process = FORK.Process(target=child)
+    ending, process = FORK.SimpleQueue(), FORK.Process(target=child)
     process.start()
-    return lambda: process.join() or (receiver.recv() if receiver.poll() else process.exitcode)
+    return lambda: process.join() or (process.exitcode if ending.empty() else ending.get())
 
 
 def command(arguments, prepare=bool):
