@@ -2,21 +2,21 @@
 # XTRA at reduced scale: Assault from two shooters, against the same network from scratch. See docs/results.md.
 # Run it from the top of the checkout. Run again, it carries on.
 set -eu
-runs=${1:-runs/transfer}
+runs=runs/transfer
 train() {
     name=$1
     shift
-    python train.py --preset small --target-every 500 --out "$runs/$name" "$@"
+    python train.py --preset small --target-every 300 --out "$runs/$name" "$@"
 }
 
-for game in Carnival Phoenix; do
-    train "$game-source" --game $game --as-source --steps 40000 --updates 5000
+for game in DemonAttack SpaceInvaders; do
+    train "$game-source" --game $game --as-source --steps 48000 --updates 6000 --envs 32 --snapshots 4
     python eval.py "$runs/$game-source" --collect "$runs/$game-dataset" --dataset-steps 48000
-    train "$game-teacher" --offline "$runs/$game-dataset" --updates 4000
+    train "$game-teacher" --offline "$runs/$game-dataset" --updates 4500
 done
 train student --offline "$runs"/*-dataset --teachers "$runs"/*-teacher --updates 6000
 
-target="--game Assault --steps 20000 --updates 3000 --envs 8"
+target="--game Assault --steps 20000 --updates 3000"
 for seed in 0 1 2; do
     train "Assault-xtra-s$seed" $target --seed $seed --xtra --pretrained "$runs/student"
     train "Assault-scratch-s$seed" $target --seed $seed --all-actions
