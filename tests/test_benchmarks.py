@@ -3,12 +3,15 @@
 import json
 
 import bench
+import bench_checkpoint
 import pytest
+import random_play
 from fakes import Catch, tiny
 
 import clock
 import config
 from speed import Speed
+from train import Trainer
 
 
 @pytest.fixture(autouse=True)
@@ -46,3 +49,18 @@ def test_the_json_averages_each_phase_over_a_whole_run(monkeypatch, capsys):
     assert printed["seconds"] == pytest.approx(sum(work.values()) / cfg.updates + refreshes)
     assert printed["baseline_seconds"] == pytest.approx(2 + work["acting"] / cfg.updates + refreshes)
     assert printed["speedup"] == printed["baseline_seconds"] / printed["seconds"]
+
+
+def test_random_play_scores_one_game_of_each_environment():
+    scores = random_play.random_scores(tiny(eval_episodes=200))
+    assert len(scores) == 200 and sum(scores) / 200 == pytest.approx(0.25, abs=0.1)
+
+
+def test_the_checkpoint_benchmark_resumes_a_full_replay(monkeypatch, capsys):
+    restored, restore = [], Trainer.restore
+    monkeypatch.setattr(Trainer, "restore", lambda self, state: (restore(self, state), restored.append(self)))
+    monkeypatch.setattr(bench_checkpoint, "DEVICE", "cpu")
+    monkeypatch.setattr("sys.argv", ["bench_checkpoint.py", "--preset", "smoke"])
+    bench_checkpoint.main()
+    assert [(trainer.steps, trainer.update) for trainer in restored] == [(200, 1)]
+    assert restored[0].optimisers[0].state and "200 steps" in capsys.readouterr().out

@@ -176,5 +176,3 @@ def test_the_time_left_allows_for_growing_sweeps_and_forgets_a_slow_start():
         timer.seconds["sweeps"] = 500 + clock.work(cfg, update)["sweeps"]  # a second a slice, after compiling
         left = timer.left(update)
     assert left == pytest.approx(500 * 51.5 + 100 * 100, rel=0.01)
-
-
