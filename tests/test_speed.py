@@ -43,7 +43,9 @@ def assert_alike(a, b, tolerance):
     for name in "action", "policy":
         assert torch.equal(getattr(a.replay, name), getattr(b.replay, name))
     close = dict(rtol=tolerance, atol=tolerance)
-    torch.testing.assert_close(a.figures, b.figures, **close)
+    for name, *pair in zip(a.figure_names, torch.stack(a.figures).T, torch.stack(b.figures).T, strict=True):
+        # Rounding differs between CPUs, and a gradient jumps where it tips a ReLU over. The losses are continuous.
+        torch.testing.assert_close(*pair, rtol=tolerance * (20 if name == "gradient_norm" else 1), atol=tolerance)
     torch.testing.assert_close(a.replay.priority, b.replay.priority, **close)
     torch.testing.assert_close(a.learner.state_dict(), b.learner.state_dict(), **close)
 
