@@ -64,7 +64,7 @@ def draw(wanted: dict[str, str], agents: list[Agent], at: int) -> None:
 
 
 def console(cfg: Config, seed_from: Config, screen: tuple[int, int] | None = None) -> atari.Games:
-    """The first game of an evaluation. Given the same actions, every such copy shows the same game."""
+    """The console of an evaluation's first game. Given the same actions, every such copy shows the same game."""
     return atari.Games(cfg, [seed_from.seed_for("evaluation game", 0)], seed_from.eval_max_frames, screen)
 
 
