@@ -67,6 +67,7 @@ def chart(curves: dict[str, list[Curve]], gains: dict[str, dict[str, float]]) ->
         axes, games = next(panels), sorted(gain, key=gain.__getitem__)
         axes.bar(games, [gain[game] for game in games], color=["C2" if gain[game] > 0 else "C3" for game in games])
         axes.axhline(0, color="black", linewidth=0.8)
+        axes.set_xlim(-1, len(games))
         axes.tick_params("x", rotation=90 * (len(games) > 4), labelsize=7 if len(games) > 4 else 9)
         axes.set_title(title, fontsize=9)
         axes.set_ylabel("gain in human-normalised score")
@@ -81,5 +82,6 @@ def finish(axes: Axes, title: str, quantity: str) -> None:
     """Label a panel of curves: one line per run, and one entry in the legend for all the seeds."""
     axes.set_title(title, fontsize=9)
     axes.set(xlabel="update", ylabel=quantity)
+    axes.locator_params("x", nbins=5)  # more would run into each other
     lines = {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     axes.legend(lines.values(), lines.keys(), fontsize=8)
