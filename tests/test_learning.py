@@ -1,6 +1,6 @@
-"""The real loop learns a tiny pixel game with a delayed reward.
+"""The real loop learns a tiny pixel game with a delayed reward: by playing it, from a dataset, and from a teacher.
 
-To see this test fail, spoil a target: SPOIL=value or SPOIL=policy python -m pytest tests/test_learning.py
+To see these tests fail, spoil a target: SPOIL=value or SPOIL=policy python -m pytest tests/test_learning.py
 """
 
 import os
@@ -8,26 +8,42 @@ import os
 import pytest
 from fakes import LateCatch, tiny
 
+import eval as evaluation
 import train
 from replay import Replay
 from run_folder import RunFolder
+
+pytestmark = pytest.mark.slow
 
 SPOILERS = {
     "value": lambda batch: batch["value"].roll(1, 1),  # another sample's
     "policy": lambda batch: batch["policy"].roll(1, 2),  # another action's
 }
+SETTINGS = dict(steps=9600, updates=900, envs=64, batch_size=64, planes=32, simulations=6, unroll=2, horizon=2)
+SETTINGS |= dict(acting_every=10, target_every=50, target_lag=False, learning_rate=0.01, priority_correction=0.3)
+SETTINGS |= dict(support=5, resolution=10, value_weight=2.0, discount=0.9)
+SETTINGS |= dict(frame_size=16, shift=0, checkpoint_every=900, log_every=50, snapshots=0, eval_episodes=200)
+GOOD = 0.85  # chance is 0.25, and the best 1
 
 
-@pytest.mark.slow
-def test_it_learns_to_catch(tmp_path, emulate, monkeypatch):
+@pytest.fixture
+def learn(tmp_path, emulate, monkeypatch):
     emulate(LateCatch)
+    monkeypatch.chdir(tmp_path)
     if name := os.environ.get("SPOIL"):
         honest = Replay.batch
         monkeypatch.setattr(Replay, "batch", lambda *args: (batch := honest(*args)) | {name: SPOILERS[name](batch)})
-    size = dict(steps=9600, updates=900, envs=64, batch_size=64, planes=32, simulations=6, unroll=2, horizon=2)
-    pace = dict(acting_every=10, target_every=50, target_lag=False, learning_rate=0.01, priority_correction=0.3)
-    values = dict(support=5, resolution=10, value_weight=2.0, discount=0.9)
-    rest = dict(frame_size=16, shift=0, checkpoint_every=900, log_every=50, snapshots=0, eval_episodes=200)
-    result = train.train(tiny(tcsr=True, out=str(tmp_path), **size, **pace, **values, **rest))
-    assert RunFolder(tmp_path).lines()[0]["score"] < 0.5
-    assert result["mean"] >= 0.85  # chance is 0.25, and the best 1
+    return lambda out, **changes: train.train(tiny(out=out, **SETTINGS | changes))["mean"]
+
+
+def test_it_learns_to_catch(learn):
+    assert learn("online", tcsr=True) >= GOOD
+    assert RunFolder("online").lines()[0]["score"] < 0.5
+
+
+def test_a_teacher_learns_to_catch_from_bad_play_and_a_student_from_the_teacher(learn):
+    assert learn("untrained", steps=128, updates=1, learning_rate=0.0, snapshots=1) < 0.5
+    evaluation.collect("untrained", "data", dataset_steps=4800, dataset_games=16)
+    offline = dict(offline=("data",), window_steps=2400)
+    assert learn("teacher", **offline) >= GOOD
+    assert learn("student", **offline, teachers=("teacher",), updates=400) >= GOOD
