@@ -111,7 +111,8 @@ def screen_size(game: str) -> tuple[int, int]:
 
 def channels_first(frames: np.ndarray) -> Tensor:
     """The emulator's [E, 1, H, W, 3] or, in grey, [E, 1, H, W] as [E, C, H, W]."""
-    return torch.tensor(frames).view(len(frames), *frames.shape[2:4], -1).permute(0, 3, 1, 2).contiguous()
+    pixels = frames.reshape(len(frames), *frames.shape[2:4], -1).copy()
+    return torch.from_numpy(np.ascontiguousarray(pixels.transpose(0, 3, 1, 2)))  # NumPy wakes no threads for this
 
 
 class Games:

@@ -92,10 +92,10 @@ class Trainer:
         else:
             plan = self.acting(replay.observations(self.steps, cfg.envs), replay.legal)
         replay.label(self.steps, *plan, acted=True)
-        self.play(torch.multinomial(plan.policy ** (1 / cfg.temperature_at(self.update)), 1)[:, 0])
+        action = torch.multinomial(plan.policy ** (1 / cfg.temperature_at(self.update)), 1)[:, 0]
+        self.store(action, self.games.step(action))
 
-    def play(self, action: Tensor) -> None:
-        step = self.games.step(action)
+    def store(self, action: Tensor, step: atari.Step) -> None:
         self.replay.add(action, step.reward, step.terminal, step.cut, step.frame)
         self.scores += step.scores.values()
         self.steps += self.cfg.envs
@@ -217,9 +217,12 @@ class Trainer:
         cfg = self.cfg
         if not cfg.offline:
             actions = state["replay"]["action"][: state["env_steps"]].view(-1, cfg.envs)
+            # Play a stretch, then store it: after each store, torch's idle threads spin on the emulator's cores.
+            stretches = actions.split(1 + 1000 // cfg.envs)
             layout = "replaying the games |{bar:8}| {remaining} left"
-            for action in terminal.bar(len(actions), layout, iterable=actions, leave=False):
-                self.play(action)
+            for stretch in terminal.bar(len(stretches), layout, iterable=stretches, leave=False):
+                for action, step in [(action, self.games.step(action)) for action in stretch]:
+                    self.store(action, step)
             if self.games.checksum != state["checksum"]:
                 raise ValueError("its actions no longer give the same frames; has ale-py's version changed?")
             for name in SAVED:
