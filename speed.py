@@ -80,6 +80,11 @@ class Speed:
     def capture(self, function: Function) -> Function:
         return cast(Function, Captured(function)) if self.captured else function
 
+    def release(self, function: Callable[..., Any]) -> None:
+        """Drop a captured function's graph, and so free its memory. Its next calls warm up and capture anew."""
+        if isinstance(function, Captured):
+            function.calls, function.graph = 0, torch.cuda.CUDAGraph()
+
 
 def load(frozen: nn.Module, weights: Weights) -> None:
     """Copy an ordinary network's weights into a frozen one: in place, so that its CUDA graph sees them."""

@@ -119,6 +119,7 @@ class Trainer:
         self.optimisers[0].param_groups[0]["lr"] = self.learning_rate.fill_(cfg.learning_rate_at(self.update))
         self.beta.fill_(cfg.beta_at(self.update))
         if self.sources.measuring(self.update):
+            self.speed.release(self.fast_update)  # measuring needs as much memory again as the update's graph holds
             torch.manual_seed(cfg.seed_for("learn", self.update))  # the batch that the update is about to draw
             self.sources.weigh(self.update, xtra.gradient_cosines(self.learner, self.speed, self.sample(), self.counts))
         torch.manual_seed(cfg.seed_for("learn", self.update))

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -317,11 +318,32 @@ def test_a_fine_tuning_update_reads_nothing_back(runs, monkeypatch):
         assert trainer.gradient_step()[0].shape == (13,)
 
 
+@pytest.fixture
+def measuring_once(monkeypatch):
+    """Late enough for the update to have been captured, and early enough for it to be captured again."""
+    monkeypatch.setattr(config.Config, "measurement_at", lambda self, update: ({5: 1, 6: 2}.get(update, 0), 2))
+
+
+def test_the_update_holds_no_graph_while_task_weights_are_measured(runs, measuring_once, monkeypatch):
+    for name in "Stream", "CUDAGraph", "stream", "graph", "synchronize":
+        monkeypatch.setattr(torch.cuda, name, lambda *args, **kwargs: mock.MagicMock())
+    trainer, held, cosines = trainer_at(0, settings("xtra"), Speed()), [], xtra.gradient_cosines
+    update = trainer.fast_update = Speed(captured=True).capture(trainer.gradient_step)
+    monkeypatch.setattr(xtra, "gradient_cosines", lambda *a: held.append(update.graph.replay.called) or cosines(*a))
+    replayed = []
+    while trainer.update < 12:
+        if trainer.advance() and update.graph.replay.called:
+            replayed.append(trainer.update - 1)
+    assert held == [False, False]
+    assert replayed == [3, 4, 9, 10, 11]
+
+
 @pytest.mark.gpu
-def test_captured_fine_tuning_sees_new_shards_and_task_weights(runs):
+def test_captured_fine_tuning_sees_new_shards_and_task_weights(runs, measuring_once):
     cfg, eager = settings("xtra", device="cuda", tcsr=True), Speed(True, folded=True, fused=True, kernel=True)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         captured, plain = (trainer_at(12, cfg, speed) for speed in (dataclasses.replace(eager, captured=True), eager))
+    assert captured.fast_update.calls > captured.fast_update.WARM_UP
     torch.testing.assert_close(captured.figures, plain.figures, rtol=1e-3, atol=1e-3)
 
 
