@@ -50,7 +50,7 @@ class Replay:
         self.value = zeros(n)  # to bootstrap from: by the last sweep, or by acting until there is one
         self.policy = zeros(n, len(legal))  # likewise
         self.depth = zeros(n)  # of that search, for the log
-        self.acted_policy = zeros(n, len(legal)) if self.online else self.policy  # by acting, kept for ever
+        self.acted_policy = zeros(n, len(legal))  # by acting, kept for ever
         self.priority = zeros(n)  # 0 where nothing is stored
         self.discounts = cfg.discount ** torch.arange(cfg.unroll + cfg.td_steps + 1, device=cfg.device)  # [J]
         self.size = self.swept = 0  # positions stored, and reanalysed since the last update

@@ -53,8 +53,13 @@ class Window:
 
     def load_next(self) -> None:
         shard = self.order[self.loaded % len(self.order)]
-        labels = files.read_arrays(self.student.label_file(self.data.game, shard)) if self.student else {}
-        self.replay.put(self.loaded % self.slots * self.data.shard_steps, self.data.read(shard) | labels)
+        arrays = self.data.read(shard)
+        if self.student:
+            arrays |= files.read_arrays(self.student.label_file(self.data.game, shard))
+            arrays["acted_policy"] = arrays["policy"]
+        else:  # each action was drawn from a search's visits, and stands in for them
+            arrays["acted_policy"] = F.one_hot(arrays["action"].long(), len(self.replay.legal))
+        self.replay.put(self.loaded % self.slots * self.data.shard_steps, arrays)
         self.loaded += 1
 
 

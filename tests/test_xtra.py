@@ -172,6 +172,17 @@ def test_an_offline_stage_plays_nothing_until_it_is_scored(runs, stage, games):
     assert (sweeps == 0) == (stage == "student")
 
 
+@pytest.mark.parametrize("stage", ["teacher", "multigame", "student", "xtra"])
+def test_offline_policy_targets_that_are_not_reanalysed_are_what_was_played_or_else_the_teachers(runs, stage):
+    cfg = settings(stage, reanalysed_share=0.0)
+    xtra.label(cfg, Speed(), bool)
+    replay = trainer_at(9, cfg).replays[-1]  # by then, shards have been swapped and swept
+    played = torch.eye(18)[replay.action]
+    assert not torch.equal(played[:-1], replay.policy[:-1])
+    expected = replay.policy if stage in ("student", "xtra") else played
+    assert_same(replay.batch(torch.arange(replay.size))["policy"][0], expected[: replay.size])
+
+
 def test_the_students_outputs_move_to_its_teachers(runs, emulate):
     """One teacher always goes left and expects 3, and the other goes right and expects -3. Only pixels tell which."""
     for game, action, bin, brightness in ("Pong", 4, 1, 1), ("Qbert", 3, -1, 0):
