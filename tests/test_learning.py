@@ -45,5 +45,7 @@ def test_a_teacher_learns_to_catch_from_bad_play_and_a_student_from_the_teacher(
     assert learn("untrained", steps=128, updates=1, learning_rate=0.0, snapshots=1) < 0.5
     evaluation.collect("untrained", "data", dataset_steps=4800, dataset_games=16)
     offline = dict(offline=("data",), window_steps=2400)
-    assert learn("teacher", **offline) >= GOOD
-    assert learn("student", **offline, teachers=("teacher",), updates=400) >= GOOD
+    # Nothing improves until the network sees what the reward depends on. That can take 700 updates, and the seed
+    # does not fix how many, because CPUs round differently. These budgets leave time after it.
+    assert learn("teacher", **offline, updates=1500) >= GOOD
+    assert learn("student", **offline, teachers=("teacher",), updates=900) >= GOOD
