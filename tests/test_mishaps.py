@@ -1,15 +1,18 @@
 """Real processes that are killed, interrupted, short of disk or doubled. They are forked, so they start at once."""
 
+import gc
 import itertools
 import multiprocessing
 import os
 import resource
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from ale_py import AtariVectorEnv
 from fakes import Catch
 from test_train import outcome
 
@@ -40,7 +43,9 @@ def start(arguments, prepare=bool):
             ending.put(0)
 
     ending, process = FORK.SimpleQueue(), FORK.Process(target=child)
+    gc.freeze()  # a child that freed an inherited emulator would abort, because its threads are not forked
     process.start()
+    gc.unfreeze()
     return lambda: process.join() or (process.exitcode if ending.empty() else ending.get())
 
 
@@ -65,6 +70,20 @@ def assert_ends_like_an_unbroken_run(arguments=""):
     train.main(f"{SHORT} {arguments} --out whole/run".split())
     assert command(f"{arguments} --out run") == 0
     assert outcome("run") == outcome("whole/run")
+
+
+def test_a_child_leaves_alone_the_emulators_of_earlier_tests(request):
+    def collect():
+        with ThreadPoolExecutor() as pool:  # its thread takes over the stack of one of the emulator's
+            pool.submit(int)
+        gc.collect()
+
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    garbage = [AtariVectorEnv("pong", num_envs=2)]
+    garbage.append(garbage)
+    del garbage
+    assert command("--out run", collect) == 0
 
 
 @pytest.mark.slow
