@@ -149,6 +149,12 @@ def tune_process() -> None:
         ctypes.CDLL(None).mallopt(m_mmap_max, 0)
 
 
+def free_memory() -> None:
+    """Give back what a finished run holds. Its objects refer to each other, so they linger until they are collected."""
+    gc.collect()
+    torch.cuda.empty_cache()  # or the card would still count it as used
+
+
 def hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()

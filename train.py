@@ -24,7 +24,7 @@ from config import Config, UserError
 from planner import Plan, Planner, snapshot
 from replay import Batch, Replay, join
 from run_folder import RunFolder
-from speed import Speed, hardware, tune_process
+from speed import Speed, free_memory, hardware, tune_process
 from tcsr import Learner
 
 # What a checkpoint keeps of the replay. The rest comes back by playing `action` through the emulator again.
@@ -337,6 +337,7 @@ def chain(cfg: Config, why: str) -> dict[str, Any] | None:
             evaluation.collect(stage.collect_from, stage.cfg.out, left, **settings)
         else:
             train(dataclasses.replace(stage.cfg, time_limit=left), why)
+        free_memory()
         if cfg.time_limit and (left := cfg.time_limit - (time.monotonic() - began)) <= 0:
             print("Stopped at the time limit. The same command carries on from there.")
             return None

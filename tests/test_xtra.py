@@ -1,8 +1,10 @@
 """XTRA's stages on the fake game Catch, which stands in for every game: data, labels, task weights and bad input."""
 
 import dataclasses
+import gc
 import json
 import shutil
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +27,7 @@ import train
 import xtra
 from dataset import Dataset
 from planner import snapshot
+from replay import Replay
 from run_folder import RunFolder
 from speed import Speed
 
@@ -405,6 +408,22 @@ def test_the_chain_can_be_sliced_and_its_stages_are_shared(tmp_path, monkeypatch
     train.main([*command, "--sources", "Pong", "Qbert", "--tcsr", "--seed", "1", "--out", "moved/second"])
     assert {path: content for path, content in contents("moved").items() if "second" not in path.parts} == before
     assert RunFolder("moved/second").result()["method"] == "xtra+tcsr"
+
+
+def test_no_stage_begins_with_an_earlier_ones_replay_in_memory(tmp_path, monkeypatch, request):
+    replays, left_over, make = weakref.WeakSet(), [], Replay.__init__
+    monkeypatch.setattr(Replay, "__init__", lambda self, *args: replays.add(self) or make(self, *args))
+    for owner, name in (stages, "check_inputs"), (evaluation, "collect"):
+
+        def begin(*args, original=getattr(owner, name), **options):  # noqa: B008
+            left_over.append(len(replays))
+            return original(*args, **options)
+
+        monkeypatch.setattr(owner, name, begin)
+    gc.disable()  # or it might come by in time
+    request.addfinalizer(gc.enable)
+    train.main(["--game", "Alien", "--xtra", "--sources", "Pong", *FLAGS, "--out", str(tmp_path / "run")])
+    assert left_over == [0] * 5
 
 
 def test_stages_with_other_settings_get_other_folders(tmp_path):
