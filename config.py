@@ -4,22 +4,48 @@ import dataclasses
 import math
 import zlib
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
+
+VERSION = "0.2.0"
 
 
 class UserError(Exception):
     """Something the user can put right. It is shown as one line, without a traceback."""
 
 
-def setting(default: Any, help: str, allowed: tuple[Any, ...] = (), free: bool = False) -> Any:
-    """`allowed` is a number's least and greatest value, or a word's choices.
+def setting(
+    default: Any,
+    help: str,
+    allowed: tuple[Any, ...] = (),  # a number's least and greatest value, or a word's choices
+    free: bool = False,  # it says where and how fast a run goes, not what it is, and may change on resuming
+    *,
+    group: str = "other settings",  # its heading in --help
+    affects: str = "source",  # the "frames", the "network", or else the first stage of XTRA that it changes
+    inert: bool = False,  # it leaves what a run learns as it is, so reports pool runs that differ in it
+    needs: str = "",  # it has no effect unless one of these settings is on
+    unless: str = "",  # or if one of these is
+    before: Any = None,  # its value in runs from before it existed, if that is not the default
+) -> Any:
+    """Declare a setting. XTRA's stages are "source", "dataset", "teacher" and "fine-tuning"."""
+    about = dict(help=help, allowed=allowed, free=free, group=group, affects=affects, inert=inert or free)
+    about |= dict(needs=needs.split(), unless=unless.split(), before=default if before is None else before)
+    return dataclasses.field(default=default, metadata=about)
 
-    A `free` setting says where and how fast a run goes, not what it is, and may change when it is resumed.
-    """
-    return dataclasses.field(default=default, metadata={"help": help, "allowed": allowed, "free": free})
 
+# The kinds of setting: each is a heading in --help, and says what its settings usually affect.
+everyday = partial(setting, group="everyday")
+computing = partial(setting, group="where and how fast", free=True)
+playing = partial(setting, group="the environment")
+network = partial(setting, group="the networks", affects="network")
+searching = partial(setting, group="the search")
+replaying = partial(setting, group="replay and targets")
+learning = partial(setting, group="learning")
+added_loss = partial(setting, group="added losses", affects="fine-tuning")
+watching = partial(setting, group="evaluation and the log", inert=True)
+transfer = partial(setting, group="XTRA", affects="fine-tuning")
 
 # Presets list only their differences from the defaults, which are the TCSR paper's Table 2.
 RELEASED = dict(gradient_scale=0.5, projector_width=1024, predictor_width=512)
@@ -31,6 +57,7 @@ CHEAP = dict(
     weight_decay=0.01,
     discount=0.97,
     decoder_batch=16,
+    batch_norm="pooled",
 )
 SMALL = CHEAP | dict(
     updates=21_000,
@@ -96,99 +123,107 @@ Names = tuple[str, ...]
 # fmt: off
 @dataclasses.dataclass(frozen=True)
 class Config:
-    # The run
-    game: str = setting("Breakout", "the Atari game")
-    tcsr: bool = setting(False, "add the loss on the change between latents")
-    seed: int = setting(0, "decides every random draw", (0, 2**32 - 1))
-    preset: str = setting("paper", "where the other settings start from", tuple(PRESETS))
-    steps: int = setting(100_000, "agent steps, over all environments", (2, 10_000_000))
-    updates: int = setting(120_000, "gradient updates", (1, 10_000_000))
-    decoder: bool = setting(False, "also train a decoder, for eval.py --dream; the agent is unchanged")
+    game: str = everyday("Breakout", "the Atari game")
+    tcsr: bool = everyday(False, "add the loss on the change between latents", affects="fine-tuning")
+    seed: int = everyday(0, "decides every random draw", (0, 2**32 - 1), affects="fine-tuning")
+    preset: str = everyday("paper", "where the other settings start from", tuple(PRESETS))
+    steps: int = everyday(100_000, "agent steps, over all environments", (2, 10_000_000), unless="offline")
+    updates: int = everyday(120_000, "gradient updates", (1, 10_000_000))
+    decoder: bool = added_loss(False, "also train a decoder, for eval.py --dream; the agent is unchanged", inert=True)
 
-    # XTRA
-    xtra: bool = setting(False, "pretrain on other games, then fine-tune")
-    sources: Names = setting((), "the games to pretrain on, if not the XTRA paper's")
-    pretrained: str = setting("", "the student to fine-tune, in place of making one")
-    offline: Names = setting((), "learn from these datasets, and play nothing")
-    teachers: Names = setting((), "learn --offline from these runs' labels, one run for each dataset")
-    as_source: bool = setting(False, "name this a source run, which keeps it out of reports")
-    all_actions: bool = setting(False, "give the networks all 18 actions, as XTRA always does")
-    load: str = setting("all", "how much of the student to load", ("representation", "dynamics", "all"))
-    mix_sources: bool = setting(True, "keep learning the source games while fine-tuning")
-    task_weights: bool = setting(True, "weight each source by how its gradient agrees with the target's")
-    snapshots: int = setting(12, "networks kept along a run, to collect a dataset with", (0, 100))
-    dataset_steps: int = setting(1_000_000, "steps in a collected dataset", (1, 10_000_000))
-    dataset_games: int = setting(64, "games that each snapshot plays side by side, a shard each", (1, 256))
-    window_steps: int = setting(20_000, "steps of each dataset on the device at a time", (1, 10_000_000))
-    dataset_passes: int = setting(3, "times that each shard enters that window", (1, 1000))
+    xtra: bool = everyday(False, "pretrain on other games, then fine-tune", affects="fine-tuning")
+    sources: Names = transfer((), "the games to pretrain on, if not the XTRA paper's")
+    pretrained: str = transfer("", "the student to fine-tune, in place of making one")
+    offline: Names = transfer((), "learn from these datasets, and play nothing", affects="teacher")
+    teachers: Names = transfer((), "learn --offline from these runs' labels, one for each dataset", affects="teacher")
+    as_source: bool = transfer(False, "name this a source run, which keeps it out of reports", affects="source")
+    all_actions: bool = playing(False, "give the networks all 18 actions, as XTRA always does",
+                                affects="fine-tuning", unless="xtra as_source offline")
+    load: str = transfer("all", "how much of the student to load", ("representation", "dynamics", "all"))
+    mix_sources: bool = transfer(True, "keep learning the source games while fine-tuning")
+    task_weights: bool = transfer(True, "weight each source by how its gradient agrees with the target's",
+                                  needs="mix_sources")
+    snapshots: int = transfer(12, "networks kept along a run, to collect a dataset with", (0, 100),
+                              affects="source", unless="offline")
+    dataset_steps: int = transfer(1_000_000, "steps in a collected dataset", (1, 10_000_000),
+                                  affects="dataset", needs="snapshots", unless="offline")
+    dataset_games: int = transfer(64, "games that each snapshot plays side by side, a shard each", (1, 256),
+                                  affects="dataset", needs="snapshots", unless="offline")
+    window_steps: int = transfer(20_000, "steps of each dataset on the device at a time", (1, 10_000_000),
+                                 affects="teacher", needs="xtra offline")
+    dataset_passes: int = transfer(3, "times that each shard enters that window", (1, 1000),
+                                   affects="teacher", needs="xtra offline")
 
-    # Where and how fast it goes
-    out: str = setting("", "the run's folder, if not runs/<game>-<method>-<preset>-s<seed>", free=True)
-    device: str = setting("cpu", "where to compute", ("cpu", "cuda"), free=True)
-    time_limit: float = setting(0.0, "save and stop after this many seconds; 0: never", (0, 10**8), free=True)
-    compile: bool = setting(True, "fold BN, fuse the optimiser; on a GPU compile and capture too", free=True)
-    precision: str = setting("auto", "auto: bf16 where it is fast", ("auto", "bf16", "fp32"), free=True)
-    search: str = setting("auto", "auto: the Triton kernel on a GPU", ("auto", "plain", "triton"), free=True)
-    sweep_batch: int = setting(0, "positions reanalysed at once; 0: to suit the device", (0, 65_536), free=True)
-    checkpoint_every: int = setting(5000, "updates between checkpoints", (1, 10_000_000), free=True)
-    tensorboard: bool = setting(False, "mirror the log for TensorBoard", free=True)
-    log_every: int = setting(100, "updates between log lines", (1, 100_000))
+    out: str = everyday("", "the run's folder, if not runs/<game>-<method>-<preset>-s<seed>", free=True)
+    device: str = computing("cpu", "where to compute", ("cpu", "cuda"), affects="speed")
+    time_limit: float = everyday(0.0, "save and stop after this many seconds; 0: never", (0, 10**8), free=True)
+    compile: bool = computing(True, "fold BN, fuse the optimiser; on a GPU compile and capture too", affects="speed")
+    precision: str = computing("auto", "auto: bf16 where it is fast", ("auto", "bf16", "fp32"), affects="speed")
+    search: str = computing("auto", "auto: the Triton kernel on a GPU", ("auto", "plain", "triton"), affects="speed")
+    sweep_batch: int = computing(0, "positions reanalysed at once; 0: to suit the device", (0, 65_536))
+    checkpoint_every: int = computing(5000, "updates between checkpoints", (1, 10_000_000))
+    tensorboard: bool = watching(False, "mirror the log for TensorBoard", free=True)
+    log_every: int = watching(100, "updates between log lines", (1, 100_000), affects="fine-tuning")
 
-    # The environment
-    envs: int = setting(4, "games played side by side", (1, 256))
-    max_frames: int = setting(12_000, "frames at which a training game is cut", (4, 1_000_000))
-    frame_size: int = setting(96, "height and width of a frame, a multiple of 16", (16, 256))
-    grey: bool = setting(False, "grey frames in place of RGB")
-    stack: int = setting(4, "frames in an observation", (1, 16))
+    envs: int = playing(4, "games played side by side", (1, 256), unless="offline")
+    max_frames: int = playing(12_000, "frames at which a training game is cut", (4, 1_000_000), unless="offline")
+    frame_size: int = playing(96, "height and width of a frame, a multiple of 16", (16, 256), affects="frames")
+    grey: bool = playing(False, "grey frames in place of RGB", affects="frames")
+    stack: int = playing(4, "frames in an observation", (1, 16), affects="network")
 
-    # The networks
-    encoder: str = setting("residual", "the paper's, or a cheap one", ("residual", "strided"))
-    planes: int = setting(64, "channels of a latent", (2, 512))
-    blocks: int = setting(1, "residual blocks per stage of the encoder", (1, 16))
-    one_hot_actions: bool = setting(False, "one plane per action, in place of one holding action / A")
-    lstm_size: int = setting(512, "width of the value prefix's LSTM", (1, 4096))
-    horizon: int = setting(5, "steps after which the value prefix starts again", (1, 32))
-    support: int = setting(300, "bins on each side of 0 that values are learned in", (1, 1000))
-    resolution: int = setting(1, "bins per unit of squashed value", (1, 100))
-    projector_width: int = setting(256, "width of the SimSiam projectors", (1, 4096))
-    predictor_width: int = setting(64, "bottleneck of the SimSiam predictors", (1, 4096))
+    encoder: str = network("residual", "the paper's, or a cheap one", ("residual", "strided"))
+    planes: int = network(64, "channels of a latent", (2, 512))
+    blocks: int = network(1, "residual blocks per stage of the encoder", (1, 16))
+    one_hot_actions: bool = network(False, "one plane per action, in place of one holding action / A")
+    lstm_size: int = network(512, "width of the value prefix's LSTM", (1, 4096))
+    horizon: int = searching(5, "steps after which the value prefix starts again", (1, 32))
+    support: int = network(300, "bins on each side of 0 that values are learned in", (1, 1000))
+    resolution: int = network(1, "bins per unit of squashed value", (1, 100))
+    projector_width: int = network(256, "width of the SimSiam projectors", (1, 4096))
+    predictor_width: int = network(64, "bottleneck of the SimSiam predictors", (1, 4096))
 
-    # The search
-    simulations: int = setting(50, "simulations per search", (1, 500))
-    discount: float = setting(0.997**4, "discount per agent step", (0, 1))
-    noise_concentration: float = setting(0.3, "of the Dirichlet noise at the root", (0.01, 100))
-    noise_share: float = setting(0.25, "share of that noise in the root's prior", (0, 1))
+    simulations: int = searching(50, "simulations per search", (1, 500))
+    discount: float = searching(0.997**4, "discount per agent step", (0, 1))
+    noise_concentration: float = searching(0.3, "of the Dirichlet noise at the root", (0.01, 100),
+                                           needs="noise_share", unless="teachers")
+    noise_share: float = searching(0.25, "share of that noise in the root's prior", (0, 1), unless="teachers")
 
-    # Replay and targets
-    random_share: float = setting(0.02, "share of the steps played at random before learning", (0, 1))
-    collect_share: float = setting(5 / 6, "share of the updates during which steps are collected", (0.01, 1))
-    acting_every: int = setting(100, "updates between refreshes of the acting network", (1, 10_000_000))
-    target_every: int = setting(200, "updates between target refreshes and their sweeps", (1, 10_000_000))
-    target_lag: bool = setting(True, "give the target network the weights of the refresh before")
-    value_target: str = setting("network", "the value that returns bootstrap from", ("network", "search"))
-    reanalysed_share: float = setting(0.99, "share of policy targets taken from the last sweep", (0, 1))
-    unroll: int = setting(5, "steps the model is unrolled in learning", (1, 32))
-    td_steps: int = setting(5, "rewards in the return of fresh data", (1, 32))
-    priority_exponent: float = setting(0.6, "0 samples uniformly", (0, 1))
-    priority_correction: float = setting(1.0, "the last β of the importance weights; the first is 0.4 of it", (0, 1))
+    random_share: float = replaying(0.02, "share of the steps played before learning", (0, 1), unless="offline")
+    collect_share: float = replaying(5 / 6, "share of the updates during which steps are collected", (0.01, 1))
+    acting_every: int = replaying(100, "updates between refreshes of the acting network", (1, 10_000_000),
+                                  unless="offline")
+    target_every: int = replaying(200, "updates between target refreshes and their sweeps", (1, 10_000_000))
+    target_lag: bool = replaying(True, "give the target network the weights of the refresh before", unless="teachers")
+    value_target: str = replaying("network", "the value that returns bootstrap from", ("network", "search"),
+                                  unless="teachers")
+    reanalysed_share: float = replaying(0.99, "share of policy targets from the last sweep", (0, 1), unless="teachers")
+    unroll: int = replaying(5, "steps the model is unrolled in learning", (1, 32))
+    td_steps: int = replaying(5, "rewards in the return of fresh data", (1, 32))
+    priority_exponent: float = replaying(0.6, "0 samples uniformly", (0, 1))
+    priority_correction: float = replaying(1.0, "the importance weights' last beta; the first is 0.4 of it", (0, 1),
+                                           needs="priority_exponent")
 
-    # Learning
-    batch_size: int = setting(256, "positions per update", (2, 4096))
-    shift: int = setting(4, "greatest shift of the augmentation, in pixels", (0, 32))
-    value_weight: float = setting(0.25, "weight of the value loss", (0, 100))
-    consistency_weight: float = setting(2.0, "weight of the consistency loss", (0, 100))
-    tcsr_weight: float = setting(0.2, "weight of the TCSR loss", (0, 100))
-    gradient_scale: float = setting(1.0, "scales the gradient entering each unrolled latent", (0, 1))
-    optimiser: str = setting("sgd", "SGD has momentum 0.9", ("sgd", "adamw"))
-    learning_rate: float = setting(0.2, "at its peak; a tenth of it once collection ends", (0, 10))
-    weight_decay: float = setting(0.0001, "on all weights", (0, 1))
-    max_gradient_norm: float = setting(5.0, "where gradients are clipped", (0.001, 10**6))
-    decoder_batch: int = setting(64, "positions of each batch that the decoder learns from", (2, 4096))
+    batch_size: int = learning(256, "positions per update", (2, 4096))
+    shift: int = learning(4, "greatest shift of the augmentation, in pixels", (0, 32))
+    value_weight: float = learning(0.25, "weight of the value loss", (0, 100))
+    consistency_weight: float = learning(2.0, "weight of the consistency loss", (0, 100))
+    tcsr_weight: float = added_loss(0.2, "weight of the TCSR loss", (0, 100), needs="tcsr")
+    gradient_scale: float = learning(1.0, "scales the gradient entering each unrolled latent", (0, 1))
+    optimiser: str = learning("sgd", "SGD has momentum 0.9", ("sgd", "adamw"))
+    learning_rate: float = learning(0.2, "at its peak; a tenth of it once collection ends", (0, 10))
+    weight_decay: float = learning(0.0001, "on all weights", (0, 1))
+    max_gradient_norm: float = learning(5.0, "where gradients are clipped", (0.001, 10**6))
+    decoder_batch: int = added_loss(64, "positions of each batch that the decoder learns from", (2, 4096),
+                                    inert=True, needs="decoder")
 
-    # Evaluation
-    eval_episodes: int = setting(32, "whole games in an evaluation", (1, 256))
-    eval_max_frames: int = setting(108_000, "frames at which a game of the final evaluation is cut", (4, 1_000_000))
-    eval_every: int = setting(0, "updates between evaluations during training; 0: none", (0, 10_000_000))
+    eval_episodes: int = watching(32, "whole games in an evaluation", (1, 256))
+    eval_max_frames: int = watching(108_000, "frames at which a game of the final evaluation is cut", (4, 1_000_000))
+    eval_every: int = watching(0, "updates between evaluations during training; 0: none", (0, 10_000_000),
+                               affects="fine-tuning")
+
+    batch_norm: str = learning("per_step", "normalise each unrolled step apart, or all as one batch",
+                               ("per_step", "pooled"), before="pooled")
+    # New settings go here, last: a Config can be made by position.
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -327,7 +362,32 @@ class Config:
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 NEEDS = dict.fromkeys(("sources", "pretrained", "load", "mix_sources", "task_weights"), "xtra")
 NEEDS |= {"teachers": "offline"}
-FRAME_SETTINGS = "frame_size", "grey"
+FIXED = [name for name, field in FIELDS.items() if not field.metadata["free"]]
+
+
+def affecting(*what: str) -> Names:
+    return tuple(name for name, field in FIELDS.items() if field.metadata["affects"] in what)
+
+
+FRAME_SETTINGS = affecting("frames")
+
+
+def why_idle(cfg: Config, name: str) -> str:
+    """The reason, if there is one, that a setting has no effect on this run."""
+    needs, unless = FIELDS[name].metadata["needs"], FIELDS[name].metadata["unless"]
+    if needs and not any(getattr(cfg, other) for other in needs):
+        return "without " + " or ".join(map(flag, needs))
+    return next((f"with {flag(other)}" for other in unless if getattr(cfg, other)), "")
+
+
+def preset_values(name: str) -> dict[str, Any]:
+    return {setting: field.default for setting, field in FIELDS.items()} | PRESETS.get(name, {}) | {"preset": name}
+
+
+def unusual(cfg: Config) -> dict[str, Any]:
+    """The settings that make this another run than its preset's, whatever its game."""
+    usual = preset_values(cfg.preset) | {"game": cfg.game}
+    return {name: getattr(cfg, name) for name in FIXED if getattr(cfg, name) != usual[name]}
 
 
 def differences(there: Any, here: Config, names: Iterable[str]) -> str:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from config import UserError
+from terminal import is_out_of_memory
 
 
 @contextlib.contextmanager
@@ -25,9 +26,9 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise UserError(f"{path} is missing") from None
-    except (PermissionError, torch.OutOfMemoryError, UserError):
-        raise
     except Exception as error:
+        if isinstance(error, PermissionError | UserError) or is_out_of_memory(error):
+            raise
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
         raise UserError(f"{path} is damaged: {cause}") from None
 

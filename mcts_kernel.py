@@ -1,7 +1,7 @@
 """Batched tree search, twice over one tree layout: in plain PyTorch, to read, then as a Triton kernel.
 
 Every tree runs the same number of simulations and simulation i adds node i, so a whole batch of trees
-is a few fixed arrays. Nothing is ever read back to the host, which lets a search replay as a CUDA graph.
+is a few fixed arrays. Nothing is ever read back from a GPU, which lets a search replay as a CUDA graph.
 
 Axes: B trees, A actions, N nodes (the root and one per simulation).
 """
@@ -23,6 +23,10 @@ with contextlib.suppress(ImportError):  # Triton is for Linux only, and the plai
 # (latent [B, ...], memory [B, M], action [B]) -> next latent, next memory, prefix [B], value [B], logits [B, A]
 Model = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor, Tensor, Tensor]]
 
+C_1, C_2 = 1.25, 19652  # pUCT's constants (MuZero's appendix B): how much to explore, and how slowly that grows
+LEAST_RANGE = 0.01  # of q when it is rescaled, so that tiny differences stay tiny
+TIED = 1e-6  # scores this close are equally good
+
 
 class Tree(NamedTuple):
     """B trees. The tree axis comes last, so that every operation runs along a long, dense row."""
@@ -36,7 +40,7 @@ class Tree(NamedTuple):
     reward: Tensor  # [N, B] of the edge into the node
     prefix: Tensor  # [N, B] the model's sum of rewards since its memory was last zeroed
     value: Tensor  # [N, B] the model's value
-    prior: Tensor  # [N, A, B]
+    prior: Tensor  # [N, A, B] 0 only for an action that may not be taken there
     ties: Tensor  # [N, A, B] of equally good actions, the one with the greatest entry wins
     legal: Tensor  # [A, B]
 
@@ -64,42 +68,59 @@ def search(
     noise_share: float = 0.25,
     ties: Tensor | None = None,
     kernel: bool | None = None,
+    peek: bool | None = None,
+    compile: Callable[[Any], Any] = lambda function: function,
 ) -> Tree:
     """Grow one tree from each root, given as `latent` [B, ...], zeroed `memory` [B, M] and `logits` [B, A].
 
     The model predicts a value prefix, the sum of rewards since its memory was zero, and the search zeroes
     that memory every `horizon` steps. With `horizon=1` the prefix is simply the reward.
 
-    legal   [B, A] bool: the actions allowed, at every depth. By default all.
-    noise   [B, A] a Dirichlet draw, mixed into the root's prior.
-    ties    [simulations + 1, A, B] uniform draws that break ties. By default the lowest action wins.
-    kernel  Use the Triton kernel. By default it is used on CUDA.
+    legal    [B, A] bool: the actions allowed, at every depth. By default all. A logit of minus infinity also
+             forbids its action, in that state alone, unless that would leave the state with none.
+    noise    [B, A] a Dirichlet draw, mixed into the root's prior.
+    ties     [simulations + 1, A, B] uniform draws that break ties. By default the lowest action wins.
+    kernel   Use the Triton kernel. By default it is used on CUDA.
+    peek     Let the plain search read how deep its trees are. By default it does on a CPU, where reading is free.
+    compile  Is applied to `expand`, which holds the model and all the small operations around it.
     """
     (B, A), N, device = logits.shape, simulations + 1, logits.device
-    if legal is None:
-        legal = torch.ones(B, A, dtype=torch.bool, device=device)
-    elif noise is not None:  # part of a Dirichlet draw, rescaled, is again a Dirichlet draw
-        noise = noise * legal / (noise * legal).sum(1, keepdim=True)
+    legal = torch.ones(B, A, dtype=torch.bool, device=device) if legal is None else legal
+    kernel, peek = logits.is_cuda if kernel is None else kernel, logits.is_cpu if peek is None else peek
+    advance, grow = advance_kernel if kernel else functools.partial(advance_plain, peek=peek), compile(expand)
+
     tree = plant(N, legal.T.contiguous(), ties)
-    advance = advance_kernel if (logits.is_cuda if kernel is None else kernel) else advance_plain
-
-    def prior(logits: Tensor) -> Tensor:  # [B, A] -> [A, B]
-        return torch.where(tree.legal, logits.T.float(), -torch.inf).softmax(0)
-
-    tree.prior[0] = prior(logits) if noise is None else prior(logits).lerp(noise.T, noise_share)
+    tree.prior[0] = prior(logits, tree.legal, noise, noise_share)
     latents, memories = latent.new_empty(N, *latent.shape), memory.new_empty(N, *memory.shape)
     latents[0], memories[0] = latent, memory
-    trees = torch.arange(B, device=device)
-
     advance(tree, 0, discount, horizon)  # backing up the root's value of 0 gives it its first visit
-    for node in range(1, N):
-        row = trees.add(tree.parent[node], alpha=B)
-        latent, memory = latents.flatten(0, 1).index_select(0, row), memories.flatten(0, 1).index_select(0, row)
-        latents[node], memory, tree.prefix[node], tree.value[node], logits = model(latent, memory, tree.action[node])
-        torch.mul(memory, tree.depth[node, :, None] % horizon > 0, out=memories[node])
-        tree.prior[node] = prior(logits)
+    for node, index in enumerate(torch.arange(1, N, device=device)[:, None], 1):
+        grow(model, tree, latents, memories, index, horizon)
         advance(tree, node, discount, horizon)
     return tree
+
+
+def expand(model: Model, tree: Tree, latents: Tensor, memories: Tensor, node: Tensor, horizon: int) -> None:
+    """Ask the model about the new `node` [1] of every tree. As a tensor, its number is no reason to recompile."""
+    parent, action, depth = (array.index_select(0, node)[0] for array in (tree.parent, tree.action, tree.depth))
+    row = parent * len(parent) + torch.arange(len(parent), device=node.device)
+    latent, memory = (pool.flatten(0, 1).index_select(0, row) for pool in (latents, memories))
+    latent, memory, prefix, value, logits = model(latent, memory, action)
+    found = latent, memory * (depth[:, None] % horizon > 0), prefix, value, prior(logits, tree.legal)
+    for array, new in zip((latents, memories, tree.prefix, tree.value, tree.prior), found, strict=True):
+        array.index_copy_(0, node, new.to(array.dtype).expand(1, *array.shape[1:]))
+
+
+def prior(logits: Tensor, legal: Tensor, noise: Tensor | None = None, noise_share: float = 0) -> Tensor:
+    """Logits [B, A] to probabilities [A, B], which are above 0 for every action that may be taken."""
+    logits = torch.where(legal, logits.T.float(), -torch.inf)
+    allowed = logits != -torch.inf
+    allowed = torch.where(allowed.any(0), allowed, legal)  # a tree must be able to grow
+    probability = logits.clamp(min=-1e30).softmax(0)
+    if noise is not None:  # part of a Dirichlet draw, rescaled, is again a Dirichlet draw
+        noise = noise.T.clamp(min=1e-30) * allowed
+        probability = probability.lerp(noise / noise.sum(0), noise_share)
+    return probability.clamp(min=1e-30) * allowed
 
 
 def plant(N: int, legal: Tensor, ties: Tensor | None) -> Tree:
@@ -123,66 +144,81 @@ def plant(N: int, legal: Tensor, ties: Tensor | None) -> Tree:
     )
 
 
-# The plain search. A path's length is known only on the device, so each walk takes as many steps as the
-# longest possible path, and a tree that has arrived stands still.
+# The plain search. Paths differ in length, so each walk takes `steps` steps, enough for the longest, and a tree that
+# has arrived stands still. Only the device knows how long that is: without peeking, it is the longest possible.
 
 
-def advance_plain(tree: Tree, leaf: int, discount: float, horizon: int) -> None:
+def advance_plain(tree: Tree, leaf: int, discount: float, horizon: int, peek: bool = False) -> None:
     """End the simulation that made `leaf`, and begin the next by finding where node `leaf + 1` goes."""
-    back_up(tree, leaf, discount, horizon)
+    steps = int(tree.depth.max()) if peek else leaf
+    back_up(tree, leaf, discount, horizon, steps)
     if leaf + 1 < len(tree.parent):
-        descend(tree, leaf + 1, best_actions(tree, leaf + 1, discount))
+        descend(tree, leaf + 1, best_actions(tree, leaf + 1, discount, steps), steps)
 
 
-def back_up(tree: Tree, leaf: int, discount: float, horizon: int) -> None:
+def back_up(tree: Tree, leaf: int, discount: float, horizon: int, steps: int | None = None) -> None:
     """Add the leaf's value, and the rewards on the way to it, to each node from the leaf to the root."""
-    above = tree.parent[leaf, None].clamp(min=0)  # [1, B]
+    parent = tree.parent[: leaf + 1].clamp(min=0)  # at the root, stay
+    above = parent[leaf:]  # [1, B]
     carried = torch.where(tree.depth.gather(0, above) % horizon > 0, tree.prefix.gather(0, above), 0)
     tree.reward[leaf] = tree.prefix[leaf] - carried[0]
 
-    node, gain = torch.full_like(above, leaf), tree.value[leaf, None]
-    for _ in range(leaf + 1):
-        climbing, node = (node >= 0).float(), node.clamp(min=0)
-        tree.value_sum.scatter_add_(0, node, gain * climbing)
-        tree.visits.scatter_add_(0, node, climbing)
-        gain = tree.reward.gather(0, node).add(gain, alpha=discount)
-        node = tree.parent.gather(0, node)
+    nodes, gains = [torch.full_like(above, leaf)], [tree.value[leaf, None]]
+    for _ in range(steps or leaf):
+        gains.append(tree.reward.gather(0, nodes[-1]).add(gains[-1], alpha=discount))
+        nodes.append(parent.gather(0, nodes[-1]))
+    path = torch.cat(nodes)  # [steps + 1, B]
+    climbing = (torch.arange(len(path), device=path.device)[:, None] <= tree.depth[leaf]).float()
+    tree.value_sum.scatter_add_(0, path, torch.cat(gains) * climbing)
+    tree.visits.scatter_add_(0, path, climbing)
 
 
-def best_actions(tree: Tree, size: int, discount: float) -> Tensor:
+def best_actions(tree: Tree, size: int, discount: float, steps: int | None = None) -> Tensor:
     """The action that pUCT picks at each of the `size` nodes there are: [size, B]."""
-    visits, child = tree.visits[:size], tree.child[:size]
-    q = tree.reward[:size] + discount * tree.value_sum[:size] / visits
+    visits, child, prior = tree.visits[:size], tree.child[:size], tree.prior[:size]
+    q = tree.reward[:size] + discount * tree.value_sum[:size] / visits  # [size, B] of the edge into each node
+
+    # Each edge's visits and q. Both are 0 while it is unvisited.
     visited = child.sign().float()  # [size, A, B]
-    child_q = q.gather(0, child.flatten(0, 1)).view_as(child) * visited
-    child_visits = visits.gather(0, child.flatten(0, 1)).view_as(child) * visited
+    edge_visits = visits.gather(0, child.flatten(0, 1)).view_as(child).mul_(visited)
+    edge_q = q.gather(0, child.flatten(0, 1)).view_as(child).mul_(visited)
+    stand_in = stand_in_values(tree.parent[:size], edge_q.sum(1), visited.sum(1), steps or size - 1)
+    worth = rescale(edge_q.addcmul_(stand_in[:, None], 1 - visited), q[1:])
 
-    # An unvisited edge is worth the mean of its visited siblings and, below the root, its parent's stand-in.
-    total, count = child_q.sum(1, keepdim=True), visited.sum(1, keepdim=True)
-    stand_in = total / count.clamp(min=1)  # [size, 1, B]
-    for node in range(1, size):  # parents come before their children
-        inherited = stand_in.gather(0, tree.parent[node, None, None])
-        stand_in[node] = (inherited + total[node]) / (count[node] + 1)
-    worth = child_q.addcmul_(stand_in, 1 - visited)
-
-    if size > 1:  # rescale to the range of q in the tree as it is now
-        low, high = q[1:].amin(0), q[1:].amax(0)
-        worth -= torch.where(high > low, low, 0)
-        worth /= torch.where(high > low, (high - low).clamp(min=0.01), 1)
-    n = visits[:, None] - 1
-    exploration = n.sqrt() * (1.25 + ((n + 19653) / 19652).log())
-    score = worth.clamp_(0, 1).addcdiv_(tree.prior[:size] * exploration, child_visits + 1)
-    score += tree.legal.log()  # 0 or minus infinity
-    best = score >= score.amax(1, keepdim=True) - 1e-6
-    return (tree.ties[:size] + 1).mul_(best).max(1).indices
+    n = visits[:, None] - 1  # the visits that each node has passed on
+    exploration = n.sqrt() * (C_1 + ((n + (C_2 + 1)) / C_2).log())
+    allowed = prior.sign()  # 1 or 0, and no score is below 0
+    score = worth.addcdiv_(prior * exploration, edge_visits.add_(1)).mul_(allowed)
+    best = score.ge_(score.amax(1, keepdim=True) - TIED).mul_(allowed)
+    return best.addcmul_(best, tree.ties[:size]).max(1).indices
 
 
-def descend(tree: Tree, new: int, best: Tensor) -> None:
+def stand_in_values(parent: Tensor, total: Tensor, count: Tensor, steps: int) -> Tensor:
+    """What each node's unvisited edges are worth: the mean of its visited ones and of its parent's stand-in.
+
+    The `count` [size, B] visited edges have a `total` q. The root has no parent, so its own mean is its stand-in.
+    """
+    stand_in, parent, count = total / count.clamp(min=1), parent.clamp(min=0), count + 1
+    for _ in range(steps):  # each round settles one more level, and leaves the root as it is
+        stand_in = stand_in.gather(0, parent).add_(total).div_(count)
+    return stand_in
+
+
+def rescale(worth: Tensor, q: Tensor) -> Tensor:
+    """`worth` [size, A, B] in 0..1, where those stand for the least and greatest q [edges, B] if they differ."""
+    if len(q):
+        low, high = q.amin(0), q.amax(0)
+        differ = high > low
+        worth.sub_(low * differ).div_(torch.where(differ, (high - low).clamp(min=LEAST_RANGE), 1))
+    return worth.clamp_(0, 1)
+
+
+def descend(tree: Tree, new: int, best: Tensor, steps: int | None = None) -> None:
     """Follow the best actions from the root to an unvisited edge, and hang node `new` on it."""
     child = tree.child[:new].gather(1, best[:, None])[:, 0]  # [new, B]
     onward = child.maximum(torch.arange(new, device=best.device)[:, None])  # no child: stay
     node = torch.zeros_like(best[:1])
-    for _ in range(new - 1):
+    for _ in range(steps or new - 1):
         node = onward.gather(0, node)
     action = best.gather(0, node)
     tree.parent[new], tree.action[new], tree.depth[new] = node[0], action[0], tree.depth.gather(0, node)[0] + 1
@@ -198,10 +234,8 @@ def advance_kernel(tree: Tree, leaf: int, discount: float, horizon: int) -> None
     """`advance_plain` in one launch."""
     N, A, B = tree.child.shape
     block = 8 if tree.child.is_cuda else 256  # a GPU wants many programs; the interpreter runs them one by one
-    padded = triton.next_power_of_2
-    jitted()[(triton.cdiv(B, block),)](
-        *tree, leaf, discount, horizon, B, N, A, padded(N), padded(A), block, num_warps=1
-    )
+    sizes = N, A, triton.next_power_of_2(N), triton.next_power_of_2(A), block
+    jitted()[(triton.cdiv(B, block),)](*tree, leaf, discount, horizon, B, *sizes, num_warps=1)
 
 
 @functools.cache
@@ -231,6 +265,10 @@ def _advance(
     PADDED_N: tl.constexpr,
     PADDED_A: tl.constexpr,
     BLOCK: tl.constexpr,
+    C_1: tl.constexpr = C_1,  # a kernel cannot read Python's globals
+    C_2: tl.constexpr = C_2,
+    LEAST_RANGE: tl.constexpr = LEAST_RANGE,
+    TIED: tl.constexpr = TIED,
 ) -> None:
     B = B.to(tl.int64)  # makes every offset 64 bits wide
     trees = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)  # [BLOCK]
@@ -258,7 +296,7 @@ def _advance(
     q = tl.load(value_sum + cell, used, 0.0) * discount / tl.load(visits + cell, used, 1.0)
     q += tl.load(reward + cell, used, 0.0)
     low, high = tl.min(tl.where(used, q, float("inf")), 1), tl.max(tl.where(used, q, -float("inf")), 1)
-    shift, span = tl.where(high > low, low, 0.0), tl.where(high > low, tl.maximum(high - low, 0.01), 1.0)
+    shift, span = tl.where(high > low, low, 0.0), tl.where(high > low, tl.maximum(high - low, LEAST_RANGE), 1.0)
 
     # Descend.
     actions = tl.arange(0, PADDED_A)[None, :]
@@ -269,7 +307,8 @@ def _advance(
     stand_in = tl.zeros([BLOCK], tl.float32)
     while tl.max(walking.to(tl.int32)) > 0:
         edge, live = (node[:, None] * A + actions) * B + trees[:, None], walking[:, None] & allowed
-        children = tl.load(child + edge, live, 0)
+        children, probability = tl.load(child + edge, live, 0), tl.load(prior + edge, live, 0.0)
+        live = live & (probability != 0)
         below, visited = children * B + trees[:, None], children > 0
         child_visits = tl.load(visits + below, visited, 0.0)
         child_q = tl.load(value_sum + below, visited, 0.0) * discount / tl.maximum(child_visits, 1.0)
@@ -279,10 +318,10 @@ def _advance(
         worth = (tl.where(visited, child_q, stand_in[:, None]) - shift[:, None]) / span[:, None]
 
         n = tl.load(visits + node * B + trees, walking, 1.0) - 1
-        exploration = tl.sqrt(n) * (1.25 + tl.log((n + 19653) / 19652))
-        score = tl.load(prior + edge, live, 0.0) * exploration[:, None] / (child_visits + 1)
+        exploration = tl.sqrt(n) * (C_1 + tl.log((n + (C_2 + 1)) / C_2))
+        score = probability * exploration[:, None] / (child_visits + 1)
         score = tl.where(live, score + tl.minimum(tl.maximum(worth, 0.0), 1.0), -float("inf"))
-        best = live & (score >= tl.max(score, 1)[:, None] - 1e-6)
+        best = live & (score >= tl.max(score, 1)[:, None] - TIED)
         pick = tl.argmax(tl.where(best, tl.load(ties + edge, live, 0.0) + 1, 0.0), 1)
 
         onward = tl.sum(tl.where(actions == pick[:, None], children, 0), 1)

@@ -34,7 +34,7 @@ class Planner:
         self.cfg, self.speed = cfg, speed
         self.noise_share = cfg.noise_share if explore else 0.0
         self.model = speed.freeze(model)
-        self.observe, self.imagine = speed.compile(self.model.observe), speed.compile(self.model.imagine)
+        self.observe, self.imagine = speed.compile(self.model.observe), self.model.imagine  # the search compiles that
         self.fast_plan = speed.capture(self.plan)
         self.load(snapshot(model))
 
@@ -76,5 +76,7 @@ class Planner:
             noise_share=self.noise_share,
             ties=ties,
             kernel=self.speed.kernel,
+            peek=cfg.device == "cpu" and not self.speed.captured,
+            compile=self.speed.compile,
         )
         return tree, value

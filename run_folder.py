@@ -52,7 +52,8 @@ class RunFolder:
         with reading(self.config_file):
             try:
                 settings: dict[str, Any] = {
-                    name: tuple(v) if isinstance(v := stored[name], list) else v for name in FIELDS
+                    name: tuple(v) if isinstance(v := stored.get(name, field.metadata["before"]), list) else v
+                    for name, field in FIELDS.items()
                 }
                 return with_paths(Config(**settings), find)
             except UserError as error:

@@ -10,13 +10,20 @@ import gc
 import importlib.util
 import os
 import platform
+import shutil
+import sysconfig
+import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+import terminal
 from config import Config, UserError
+from tcsr import Dynamics
 
 Net = TypeVar("Net", bound=nn.Module)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -41,9 +48,9 @@ class Speed:
         cuda = cfg.device == "cuda"
         kernel = cfg.search == "triton" or (cfg.search == "auto" and cuda)
         if cuda and not torch.cuda.is_available():
-            raise UserError("--device cuda was asked for, but PyTorch finds no GPU")
-        if (kernel or (cfg.compile and cuda)) and not importlib.util.find_spec("triton"):
-            raise UserError("Triton is not installed: install it, or pass --search plain --no-compile")
+            raise UserError(f"--device cuda was asked for, but {unusable_card() or 'PyTorch finds no GPU'}")
+        if (kernel or (cfg.compile and cuda)) and (lacking := triton_lacks(cuda)):
+            raise UserError(f"{lacking}: install it, or pass --search plain --no-compile")
         if kernel and not cuda and os.environ.get("TRITON_INTERPRET") != "1":
             raise UserError("--search triton needs a GPU, or TRITON_INTERPRET=1 in the environment")
         return Speed(
@@ -72,10 +79,19 @@ class Speed:
                 case [nn.Conv2d() | nn.Linear() as layer, nn.BatchNorm2d() | nn.BatchNorm1d()]:
                     layer.bias = nn.Parameter(layer.weight.new_zeros(len(layer.weight)))
                     frozen.set_submodule(name, nn.Sequential(layer))
+        for dynamics in (module for module in frozen.modules() if self.folded and isinstance(module, Dynamics)):
+            mix = cast(nn.Conv2d, dynamics.mix[0])
+            idle = -mix.in_channels % 8  # planes of zeros: fast convolutions take their inputs in eights
+            dynamics.codes = F.pad(dynamics.codes, (0, idle))
+            mix.weight = nn.Parameter(F.pad(mix.weight, (0, 0, 0, 0, 0, idle)))
         return frozen.to(torch.bfloat16 if self.bf16 else torch.float32).eval().requires_grad_(False)
 
     def compile(self, function: Function) -> Function:
-        return cast(Function, torch.compile(function, fullgraph=True, dynamic=False)) if self.compiled else function
+        if not self.compiled:
+            return function
+        # Each game's actions and each batch size need a version of their own, and Dynamo would stop at eight.
+        any_number = torch._dynamo.config.patch(recompile_limit=10**6, accumulated_recompile_limit=10**6)
+        return cast(Function, any_number(torch.compile(function, fullgraph=True, dynamic=False)))
 
     def capture(self, function: Function) -> Function:
         return cast(Function, Captured(function)) if self.captured else function
@@ -97,7 +113,8 @@ def load(frozen: nn.Module, weights: Weights) -> None:
             weights[at + "0.weight"] = (weights[at + "0.weight"].movedim(0, -1) * scale).movedim(-1, 0)
             weights[at + "0.bias"] = bias * scale + weights[at + "1.bias"]
     for name, tensor in wanted.items():
-        tensor.copy_(weights[name])
+        padded = name == "dynamics.mix.0.weight"
+        (tensor[:, : weights[name].shape[1]] if padded else tensor).copy_(weights[name])
 
 
 class Captured:
@@ -108,10 +125,20 @@ class Captured:
     """
 
     WARM_UP = 3
+    alive: "weakref.WeakSet[Captured]" = weakref.WeakSet()
 
     def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:
         self.function, self.calls = function, 0
-        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        # PyTorch hands out 32 streams in rotation, and a graph that is destroyed frees its stream's cuBLAS workspace,
+        # from under any other graph that has the stream (pytorch/pytorch#193402).
+        gc.collect()
+        taken = [other.stream for other in self.alive]
+        free = (stream for stream in (torch.cuda.Stream() for _ in range(32)) if stream not in taken)
+        if (stream := next(free, None)) is None:
+            raise UserError(f"{len(taken)} CUDA graphs are alive, and each needs a stream of its own: drop some")
+        self.stream: torch.cuda.Stream = stream
+        self.graph = torch.cuda.CUDAGraph()
+        self.alive.add(self)
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         self.calls += 1
@@ -130,6 +157,34 @@ class Captured:
                 fixed.copy_(tensor)
             self.graph.replay()
         return tuple(tensor.clone() for tensor in self.outputs)  # the next replay overwrites them
+
+
+def triton_lacks(cuda: bool) -> str:
+    """On a GPU, Triton builds a small C module to launch each kernel with."""
+    if not importlib.util.find_spec("triton"):
+        return "Triton is not installed"
+    if cuda and not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton needs a C compiler, such as gcc"
+    if cuda and not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Triton needs Python.h, from a package such as python3-dev"
+    return ""
+
+
+def unusable_card() -> str:
+    """What to install, if PyTorch finds no GPU in a machine that has one."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not any(Path("/dev").glob("nvidia[0-9]*")):
+        return ""
+    cuda = torch.version.cuda
+    remedy = f"a driver for CUDA {cuda}, or a torch built for the CUDA that nvidia-smi shows"
+    return f"this machine has a GPU that PyTorch cannot use: install {remedy if cuda else 'a CUDA build of torch'}"
+
+
+def default_device() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    if problem := unusable_card():
+        terminal.warn(f"computing on the CPU, because {problem}")
+    return "cpu"
 
 
 def has_fast_bf16(cuda: bool) -> bool:
@@ -158,4 +213,5 @@ def free_memory() -> None:
 def hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
-    return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    return f"{torch.cpu.get_capabilities()['cpu_name']}, {threads} thread{'s' * (threads > 1)}"

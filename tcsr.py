@@ -5,11 +5,14 @@ Axes: B samples, K unrolled steps, A actions, C channels, H and W height and wid
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 if TYPE_CHECKING:
     from config import Config
@@ -108,12 +111,11 @@ class Motion(nn.Module):
 
     def __init__(self, stack: int, C: int) -> None:
         super().__init__()
-        pick = torch.eye(stack * C)  # as one matrix, it is one pass over the pixels, and ends channels-last
+        pick = torch.eye(stack * C)  # as one matrix, it is one pass over the pixels
         self.mix = nn.Buffer(torch.cat([24 * (pick[:, C:] - pick[:, :-C]), pick[:, -C:]], 1), persistent=False)
 
     def forward(self, stack: Tensor) -> Tensor:
-        B, C, H, W = stack.shape
-        return torch.bmm(stack.flatten(2).mT, self.mix.repeat(B, 1, 1)).view(B, H, W, C).permute(0, 3, 1, 2)
+        return torch.bmm(self.mix.T.repeat(len(stack), 1, 1), stack.flatten(2)).view(stack.shape)
 
 
 def representation(cfg: Config) -> nn.Sequential:
@@ -240,8 +242,8 @@ def decoder(cfg: Config) -> nn.Sequential:
 # Losses.
 
 
-def augment(frames: Tensor, shift: int) -> Tensor:
-    """uint8 [B, C, H, W] to floats near 0..1, with one random shift and brightness for all C of a sample."""
+def jitter(frames: Tensor, shift: int) -> tuple[Tensor, Tensor]:
+    """uint8 [B, C, H, W], shifted at random, and a random scale [B, 1, 1, 1] that brings each sample near 0..1."""
     (B, C, H, W), device = frames.shape, frames.device
     down, across = torch.randint(-shift, shift + 1, (2, B, 1, 1), device=device)
     brightness = 1 + 0.05 * torch.randn(B, 1, 1, 1, device=device).clamp(-2, 2)
@@ -249,22 +251,30 @@ def augment(frames: Tensor, shift: int) -> Tensor:
     y = (torch.arange(H, device=device)[:, None] + down).clamp(0, H - 1)
     x = (torch.arange(W, device=device) + across).clamp(0, W - 1)
     shifted = frames.flatten(2).gather(2, (y * W + x).view(B, 1, H * W).expand(B, C, H * W))
-    return shifted.view(B, C, H, W).float().mul_(brightness / 255)
+    return shifted.view(B, C, H, W), brightness / 255
+
+
+def augment(frames: Tensor, shift: int) -> Tensor:
+    """uint8 [B, C, H, W] to floats near 0..1, with one random shift and brightness for all C of a sample."""
+    shifted, scale = jitter(frames, shift)
+    return shifted.float().mul_(scale)
 
 
 class SimSiam(nn.Module):
     """Pulls a prediction towards a target. The predictor and the stopped gradient prevent collapse."""
 
-    def __init__(self, inputs: int, width: int = 256, bottleneck: int = 64) -> None:
+    def __init__(self, inputs: int, width: int = 256, bottleneck: int = 64, batch_norm: str = "pooled") -> None:
         super().__init__()
         self.projector = nn.Sequential(dense(inputs, width), relu(), dense(width, width), relu(), dense(width, width))
         self.predictor = nn.Sequential(dense(width, bottleneck), relu(), nn.Linear(bottleneck, width))
+        self.batch_norm = batch_norm
 
     def forward(self, online: Tensor, target: Tensor) -> Tensor:
         """Latents [K, B, ...] to negative cosines [K, B]. The two sides never share a BN batch."""
-        predicted = self.predictor(self.projector(online.flatten(0, 1).flatten(1)))
-        with torch.no_grad():
-            projected = self.projector(target.flatten(0, 1).flatten(1))
+        with steps_at_once(len(online), self.batch_norm):
+            predicted = self.predictor(self.projector(online.flatten(0, 1).flatten(1)))
+            with torch.no_grad():
+                projected = self.projector(target.flatten(0, 1).flatten(1))
         return -F.cosine_similarity(predicted.float(), projected.float()).view(online.shape[:2])
 
 
@@ -286,7 +296,7 @@ class Learner(nn.Module):
         super().__init__()
         self.cfg = cfg
         self.model = Model(cfg, actions)
-        sizes = cfg.planes * cfg.latent_cells, cfg.projector_width, cfg.predictor_width
+        sizes = cfg.planes * cfg.latent_cells, cfg.projector_width, cfg.predictor_width, cfg.batch_norm
         self.consistency = SimSiam(*sizes)
         self.change = SimSiam(*sizes) if cfg.tcsr else None  # options are made last: the rest starts alike
         self.decoder = decoder(cfg) if cfg.decoder else None
@@ -310,10 +320,15 @@ class Learner(nn.Module):
 
         All steps share one augmentation, or the changes that TCSR learns from would be mostly noise.
         """
-        cfg = self.cfg
-        frames = augment(frames, cfg.shift)
-        stacks = [frames[:, k * cfg.channels : (k + cfg.stack) * cfg.channels] for k in range(cfg.unroll + 1)]
-        return self.model.representation(torch.cat(stacks))
+        cfg, K, C = self.cfg, self.cfg.unroll, self.cfg.channels
+        frames, scale = jitter(frames, cfg.shift)  # still bytes, which are cheaper to copy into stacks
+        stacks = torch.stack([frames[:, k * C : (k + cfg.stack) * C] for k in range(K + 1)]).float().mul_(scale)
+        with steps_at_once(K + 1, cfg.batch_norm, unrecorded=1):  # EfficientZero has no s̃_0
+            latents = self.model.representation(stacks.flatten(0, 1))
+        if cfg.batch_norm == "per_step":  # it also shows the targets to f, which only moves f's running statistics
+            with steps_at_once(K, cfg.batch_norm):
+                self.model.prediction(latents[len(frames) :])
+        return latents
 
     def predict_prefixes(self, latents: Tensor) -> Tensor:
         """ŝ_1..ŝ_K as [K * B, C, H, W] to the logits of their value prefixes."""
@@ -327,11 +342,13 @@ class Learner(nn.Module):
 
     def forward(self, batch: dict[str, Tensor]) -> Losses:
         """The losses on a batch from replay.py. Distillation is no other loss: its targets come from a teacher."""
-        cfg, B = self.cfg, len(batch["weight"])
+        cfg, B, K = self.cfg, len(batch["weight"]), self.cfg.unroll
         observation = augment(batch["frames"][:, : cfg.stack * cfg.channels], cfg.shift)
-        latents = torch.cat(self.unroll(observation, batch["action"]))  # the heads take all steps as one batch
-        value, policy = (logits.unflatten(0, (-1, B)) for logits in self.model.prediction(latents))
-        prefix = self.predict_prefixes(latents[B:]).unflatten(0, (-1, B))
+        latents = torch.cat(self.unroll(observation, batch["action"]))  # [(K + 1) * B, C, H, W]
+        with steps_at_once(K + 1, cfg.batch_norm):
+            value, policy = (logits.unflatten(0, (-1, B)) for logits in self.model.prediction(latents))
+        with steps_at_once(K, cfg.batch_norm):
+            prefix = self.predict_prefixes(latents[B:]).unflatten(0, (-1, B))
         unrolled = flatten(latents).unflatten(0, (-1, B))  # [K + 1, B, H * W * C]
         targets = flatten(self.encode_targets(batch["frames"])).unflatten(0, (-1, B))
         log_policy, alive = policy.float().log_softmax(-1), batch["alive"]
@@ -347,7 +364,7 @@ class Learner(nn.Module):
 
         total, figures = torch.zeros_like(batch["weight"]), {}
         for name, (weight, loss, counts) in losses.items():
-            per_sample = (loss * counts).sum(0) / cfg.unroll
+            per_sample = (loss * counts).sum(0) / K
             total = total + weight * per_sample * batch["weight"]
             figures[f"loss_{name}"] = per_sample.detach().mean()
         if self.decoder is not None:  # it only watches: no gradient of its loss reaches the agent
@@ -367,3 +384,38 @@ class Learner(nn.Module):
                 "latent_spread": F.normalize(unrolled[0].float()).var(0).sum().sqrt(),
             }
         return Losses(total, error, figures)
+
+
+# BN over several unrolled steps. The released EfficientZero calls its networks once for each step. Here a network
+# takes all the steps as one batch, which needs far fewer launches, and only its BNs tell them apart.
+
+
+def steps_at_once(steps: int, batch_norm: str, unrecorded: int = 0) -> Any:
+    """Enter this around a network whose batch is `steps` batches, one after another."""
+    return StepNorm(steps, unrecorded) if batch_norm == "per_step" else contextlib.nullcontext()
+
+
+class StepNorm(TorchFunctionMode):
+    """Has BN normalise each step apart. All but the first `unrecorded` move its running statistics, in turn."""
+
+    def __init__(self, steps: int, unrecorded: int) -> None:
+        super().__init__()
+        self.steps, self.unrecorded = steps, unrecorded
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.batch_norm or not kwargs["training"]:
+            return func(*args, **kwargs or {})
+        x, running_mean, running_var = args
+        momenta = [kwargs["momentum"] * (k >= self.unrecorded) for k in range(self.steps)]
+        if not torch.compiler.is_compiling():
+            parts = zip(x.chunk(self.steps), momenta, strict=True)
+            return torch.cat([func(part, *args[1:], **{**kwargs, "momentum": momentum}) for part, momentum in parts])
+
+        # The same as one reduction over all the steps, which compiles to no more kernels than one BN does.
+        rows = x.movedim(1, -1).reshape(self.steps, -1, x.shape[1]).float()  # [steps, B * H * W, C]
+        variance, mean = torch.var_mean(rows, 1, correction=0, keepdim=True)
+        for k, momentum in enumerate(momenta):
+            running_mean.lerp_(mean[k, 0].detach(), momentum)
+            running_var.lerp_(variance[k, 0].detach() * rows.shape[1] / (rows.shape[1] - 1), momentum)
+        normal = (rows - mean) * (variance + kwargs["eps"]).rsqrt() * kwargs["weight"] + kwargs["bias"]
+        return normal.to(x.dtype).view(x.movedim(1, -1).shape).movedim(-1, 1)

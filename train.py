@@ -116,7 +116,9 @@ class Trainer:
         """Make one update, and refresh the frozen networks when they are due."""
         cfg = self.cfg
         self.clock.enter("learning")
-        self.optimisers[0].param_groups[0]["lr"] = self.learning_rate.fill_(cfg.learning_rate_at(self.update))
+        rate = cfg.learning_rate_at(self.update)
+        self.learning_rate.fill_(rate)  # an unfused optimiser would read this back for every parameter
+        self.optimisers[0].param_groups[0]["lr"] = self.learning_rate if self.speed.fused else rate
         self.beta.fill_(cfg.beta_at(self.update))
         if self.sources.measuring(self.update):
             self.speed.release(self.fast_update)  # measuring needs as much memory again as the update's graph holds
@@ -147,6 +149,7 @@ class Trainer:
         for optimiser in self.optimisers:
             optimiser.step()
             optimiser.zero_grad()
+        error = torch.where(batch["value_known"][0], error, torch.nan)  # with no target, the priority stays as it is
         parts = batch["position"].split(self.counts), error.split(self.counts)
         for replay, position, its_error in zip(self.replays, *parts, strict=True):
             replay.prioritise(position, its_error)

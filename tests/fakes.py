@@ -4,6 +4,7 @@ import signal
 from types import SimpleNamespace
 
 import numpy as np
+import torch
 from ale_py import Action
 
 import config
@@ -22,6 +23,21 @@ def trainer_at(update, cfg, speed=None):
     while trainer.update < update:
         trainer.advance()
     return trainer
+
+
+def random_batch(cfg, B=8):
+    K = cfg.unroll
+    return {
+        "frames": torch.randint(256, (B, (cfg.stack + K) * cfg.channels, *cfg.frame_shape[1:]), dtype=torch.uint8),
+        "action": torch.randint(3, (K, B)),
+        "prefix": torch.randint(3, (K, B)).float(),
+        "rewarded": torch.rand(K, B) < 0.3,
+        "policy": torch.randn(K + 1, B, 3).softmax(-1),
+        "value": 3 * torch.randn(K + 1, B),
+        "value_known": torch.ones(K + 1, B, dtype=torch.bool),
+        "alive": torch.ones(K + 1, B, dtype=torch.bool),
+        "weight": torch.rand(B),
+    }
 
 
 class Emulator:

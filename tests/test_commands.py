@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_train import outcome
+from checks import contents, outcome, refusal, run, start
 
 import eval as evaluation
 import train
@@ -19,32 +19,6 @@ from run_folder import RunFolder
 
 # Centipede answers to the joystick, and scores, from its first steps.
 SMOKE = ["--game", "centipede", "--tcsr", "--preset", "smoke", "--device", "cpu"]
-
-
-def start(*arguments, **options):
-    command = [sys.executable, train.__file__, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
-
-
-def run(*arguments, **options):
-    process = start(*arguments, **options)
-    output = process.communicate()[0]
-    assert process.returncode == 0, output
-    return output
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in Path(folder).rglob("*")}
-
-
-def refusal(main, arguments, folder):
-    """The one line that a command ends with, having touched nothing in `folder`."""
-    before = contents(folder)
-    with pytest.raises(SystemExit) as stop:
-        main([str(argument) for argument in arguments])
-    assert contents(folder) == before
-    assert stop.value.code.startswith("error: ") and "\n" not in stop.value.code
-    return stop.value.code
 
 
 @pytest.fixture(scope="module")

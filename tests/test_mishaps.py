@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 from ale_py import AtariVectorEnv
+from checks import outcome
 from fakes import Catch
-from test_train import outcome
 
 import config
 import train

@@ -5,9 +5,9 @@ import re
 
 import pytest
 import torch
+from checks import refusal
 from fakes import tiny
 from PIL import Image
-from test_commands import refusal
 
 import atari
 import eval as evaluation

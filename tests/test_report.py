@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from checks import refusal
 from hypothesis import strategies as st
 from properties import given
-from test_commands import refusal
 
 import atari
 import plots

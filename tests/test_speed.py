@@ -9,9 +9,8 @@ from copy import deepcopy
 import pytest
 import torch
 from fakes import Catch, tiny, trainer_at
+from no_gpu import OnlyMeta
 from torch._inductor import config as inductor_config
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import config
 import eval as evaluation
@@ -124,14 +123,6 @@ def test_a_compiled_frozen_network_gives_the_eager_outputs():
     torch.testing.assert_close(compiled.observe(observation), root, rtol=1e-3, atol=1e-4)
     step = trainer.acting.imagine(*root[:2], action)
     torch.testing.assert_close(compiled.imagine(*root[:2], action), step, rtol=1e-3, atol=1e-4)
-
-
-class OnlyMeta(TorchDispatchMode):
-    """Also refuses the CPU scalars that the meta device lets through, and that a CUDA graph would freeze."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert all(x.is_meta for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)), function
-        return function(*args, **kwargs or {})
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from fakes import tiny
+from fakes import random_batch, tiny
 from hypothesis import strategies as st
 from properties import given
 from torch import nn
@@ -17,21 +17,6 @@ from speed import Speed
 
 def count(*modules):
     return sum(p.numel() for module in modules for p in module.parameters())
-
-
-def random_batch(cfg, B=8):
-    K = cfg.unroll
-    return {
-        "frames": torch.randint(256, (B, (cfg.stack + K) * cfg.channels, *cfg.frame_shape[1:]), dtype=torch.uint8),
-        "action": torch.randint(3, (K, B)),
-        "prefix": torch.randint(3, (K, B)).float(),
-        "rewarded": torch.rand(K, B) < 0.3,
-        "policy": torch.randn(K + 1, B, 3).softmax(-1),
-        "value": 3 * torch.randn(K + 1, B),
-        "value_known": torch.ones(K + 1, B, dtype=torch.bool),
-        "alive": torch.ones(K + 1, B, dtype=torch.bool),
-        "weight": torch.rand(B),
-    }
 
 
 def awake(cfg):

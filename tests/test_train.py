@@ -1,9 +1,8 @@
 """The loop: what it refreshes when, that it repeats and resumes to the bit, and that it learns."""
 
-import json
-
 import pytest
 import torch
+from checks import assert_same, outcome
 from fakes import Catch, labelled, stopping_often, tiny, trainer_at
 
 import clock
@@ -12,19 +11,6 @@ import train
 from config import UserError
 from planner import snapshot
 from run_folder import RunFolder
-
-
-def outcome(folder):
-    """All that a run computed: its log and result without the times, its weights and its replay."""
-    folder = RunFolder(folder)
-    log = [json.loads(line) | {"seconds": 0} for line in folder.log_file.read_text().splitlines()]
-    checkpoint = folder.checkpoint()
-    tensors = {name: {k: v.tolist() for k, v in checkpoint.get(name, {}).items()} for name in ("learner", "replay")}
-    return {"log": log, "result": folder.result() | {"seconds": 0}} | tensors
-
-
-def assert_same(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
 
 
 @pytest.fixture(autouse=True)

@@ -11,12 +11,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from checks import assert_same, contents, outcome, refusal, run
 from fakes import Catch, labelled, stopping_often, tiny, trainer_at
 from hypothesis import strategies as st
+from no_gpu import OnlyMeta
 from properties import given
-from test_commands import contents, refusal, run
-from test_speed import OnlyMeta
-from test_train import assert_same, outcome
 
 import config
 import eval as evaluation
