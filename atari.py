@@ -97,6 +97,11 @@ class Step(NamedTuple):
     cut: Tensor  # [E] the game reached the frame cap
     scores: dict[int, float]  # environment: the score of the whole game that it has just finished
 
+    @property
+    def learned_reward(self) -> Tensor:
+        """Atari's rewards are clipped, so that one setting suits all games."""
+        return self.reward.sign()
+
 
 def action_name(id: int) -> str:
     return Action(id).name.lower()
@@ -169,3 +174,8 @@ class Games:
             cut=torch.tensor(cut & ~over),
             scores=scores,
         )
+
+
+def start(cfg: Config, n: int, cap: int, purpose: str, *count: int, screen: tuple[int, int] | None = None) -> Games:
+    """`n` copies of the run's game, cut at `cap` frames, each with a seed of its own for this `purpose`."""
+    return Games(cfg, [cfg.seed_for(purpose, *count, i) for i in range(n)], cap, screen)

@@ -4,26 +4,23 @@ import dataclasses
 import math
 import os
 import statistics
-import zlib
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 import atari
 import config
-import dataset
-import files
 import flags
 import terminal
 from config import Config, UserError
-from files import reading
-from planner import Planner
-from replay import Replay, check_fits
-from run_folder import RunFolder
-from speed import Speed, tune_process
-from tcsr import Learner, Model
+from planner import Planner, choose
+from run_folder import load_run
+from speed import Speed, default_device, tune_process
+from tcsr import Model
+from xtra import collect
+
+PICTURES = "dream", "tree", "video"
 
 
 class Evaluation(NamedTuple):
@@ -43,7 +40,7 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
     Anything that appears in `stop` interrupts it.
     """
     n = cfg.eval_episodes
-    games = atari.Games(cfg, [cfg.seed_for("evaluation game", i) for i in range(n)], max_frames)
+    games = atari.start(cfg, n, max_frames, "evaluation game")
     planner = Planner(cfg, speed, model, explore=False)
     torch.manual_seed(cfg.seed_for("evaluation"))
     frames = [games.first_frame.to(cfg.device)] * cfg.stack
@@ -56,7 +53,7 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
             plan = planner(torch.cat(frames, 1), games.legal)
             if not plan.value.isfinite().all():
                 raise UserError("the network gives NaN values, so it cannot be evaluated")
-            step = games.step(plan.policy.argmax(1))
+            step = games.step(choose(plan.policy))
             frames = [*frames[1:], step.frame.to(cfg.device)]
             for env, score in step.scores.items():
                 finished.setdefault(env, (score, bool(step.cut[env])))
@@ -101,55 +98,10 @@ def describe(game: str, played: Evaluation) -> str:
     return "\n".join(lines)
 
 
-def load_run(path: str, **changes: Any) -> tuple[Config, Learner, int]:
-    """A run's settings with `changes`, its latest networks, and the number of updates they have had."""
-    folder = RunFolder(path)
-    cfg = folder.config()
-    cfg = dataclasses.replace(cfg, game="+".join(map(atari.find_game, cfg.games)), **changes)
-    checkpoint = folder.checkpoint()
-    with reading(folder.checkpoint_file):
-        learner = Learner(cfg, checkpoint["actions"])
-        learner.load_state_dict(checkpoint["learner"])
-        return cfg, learner.eval(), checkpoint["update"]
-
-
-def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
-    """XTRA's first stage: play as in training with each of a run's snapshots."""
-    cfg, learner, updates = load_run(run, **changes)
-    if not cfg.snapshot_updates or updates < cfg.updates:
-        raise UserError(f"{run} {'is unfinished' if cfg.snapshot_updates else 'kept no snapshots'}: cannot collect")
-    snapshots = [files.read_tensors(RunFolder(run).snapshot_file(update)) for update in cfg.snapshot_updates]
-    E, T, folder, speed = cfg.dataset_games, cfg.shard_steps, Path(os.path.expanduser(out)), Speed.choose(cfg)
-    check_fits(cfg, T * E, "--dataset-steps")
-    planner = Planner(cfg, speed, speed.place(learner.model, cfg.device))
-    about = {name: getattr(cfg, name) for name in ("game", *config.FRAME_SETTINGS, "shards", "shard_steps")}
-    about["actions"] = atari.Games(cfg, [0], cfg.max_frames).minimal
-    about["agent"] = zlib.crc32(b"".join(weight.numpy().tobytes() for weight in snapshots[-1].values()))
-
-    layout, stopped = f"collecting {cfg.game} |{{bar:8}}| {{remaining}} left", terminal.stop_after(time_limit)
-    with dataset.building(folder, about), terminal.bar(len(snapshots) * T, layout, leave=False) as bar:
-        for i, snapshot in enumerate(snapshots):
-            shards = [dataset.shard_file(folder, i * E + env) for env in range(E)]
-            if all(shard.exists() for shard in shards) or stopped():
-                bar.update(T)
-                continue
-            planner.load(snapshot)
-            games = atari.Games(
-                cfg, [cfg.seed_for("dataset game", i, env) for env in range(E)], min(cfg.max_frames, 12_000)
-            )
-            replay = Replay(cfg, games.legal, T * E, games.first_frame)
-            torch.manual_seed(cfg.seed_for("dataset", i))
-            for _ in range(T):
-                action = torch.multinomial(planner(replay.observations(replay.size, E), games.legal).policy, 1)[:, 0]
-                step = games.step(action)
-                replay.add(action, step.reward, step.terminal, step.cut, step.frame)
-                bar.update()
-            replay.action = torch.tensor(games.ids)[replay.action.cpu()]
-            for env, shard in enumerate(shards):
-                files.write_arrays(shard, {name: getattr(replay, name)[env : T * E : E] for name in dataset.ARRAYS})
-    if dataset.is_finished(folder):
-        dataset.Dataset(folder).verify()
-        print(f"{folder} holds {cfg.shards * T:,} steps of {cfg.game} in {cfg.shards} shards.", flush=True)
+def score(cfg: Config, speed: Speed, model: Model) -> tuple[dict[str, Any], str]:
+    """The final evaluation, for result.json and in words."""
+    played = evaluate_all(cfg, speed, model, cfg.eval_max_frames)
+    return summarise(played), "\n".join(describe(game, each) for game, each in played.items())
 
 
 def parse(argv: list[str] | None) -> dict[str, Any]:
@@ -167,14 +119,21 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     parser.add_setting(config.FIELDS["search"], default="auto")
     for name in "precision", "compile", "dataset_steps", "dataset_games":
         parser.add_setting(config.FIELDS[name], default="the run's")
-    return {"device": "cuda" if torch.cuda.is_available() else "cpu", "search": "auto"} | vars(parser.parse_args(argv))
+    given = {"search": "auto"} | parser.given(argv)
+    for name, needed in ("at", ("dream", "tree")), *((name, ("collect",)) for name in config.affecting("dataset")):
+        if name in given and given.keys().isdisjoint(needed):
+            terminal.warn(f"{config.flag(name)} has no effect without {' or '.join(map(config.flag, needed))}")
+    outputs = [os.path.realpath(os.path.expanduser(given[kind])) for kind in (*PICTURES, "collect") if kind in given]
+    if repeated := [path for path in outputs if outputs.count(path) > 1]:
+        raise UserError(f"two things would be written to {repeated[0]}: give each a name of its own")
+    return given | {"device": given.get("device") or default_device()}
 
 
 def main(argv: list[str] | None = None) -> None:
-    with terminal.plain_errors():
+    with terminal.plain_errors("--episodes, or for --collect --dataset-steps or --dataset-games"):
         given = parse(argv)
         paths, data, at, game = given.pop("runs"), given.pop("collect", ""), given.pop("at", 100), given.pop("game", "")
-        wanted: dict[str, str] = {kind: given.pop(kind) for kind in ("dream", "tree", "video") if kind in given}
+        wanted: dict[str, str] = {kind: given.pop(kind) for kind in PICTURES if kind in given}
         if data and len(paths) > 1:
             raise UserError("--collect takes one run")
         runs = []
@@ -195,13 +154,8 @@ def main(argv: list[str] | None = None) -> None:
         if "eval_episodes" in given or not (wanted or data):
             for path, (cfg, learner, updates) in zip(paths, runs, strict=True):
                 speed = Speed.choose(cfg)
-                print(
-                    f"{path}: {cfg.method}, preset {cfg.preset}, after {updates:,} of {cfg.updates:,} updates",
-                    flush=True,
-                )
-                model = speed.place(learner.model, cfg.device)
-                for game, played in evaluate_all(cfg, speed, model, cfg.eval_max_frames).items():
-                    print(describe(game, played))
+                terminal.say(f"{path}: {cfg.method}, preset {cfg.preset}, after {updates:,} of {cfg.updates:,} updates")
+                terminal.say(score(cfg, speed, speed.place(learner.model, cfg.device))[1])
 
 
 if __name__ == "__main__":

@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import difflib
 import functools
 import re
+import shlex
 from typing import Any, NoReturn
 
-from config import FIELDS, Names, UserError, check, describe_limits, flag
+from config import FIELDS, VERSION, Names, UserError, check, describe_limits, flag, preset_values
 
 
 def read(field: dataclasses.Field[Any], name: str, text: str) -> Any:
@@ -30,40 +32,84 @@ def read(field: dataclasses.Field[Any], name: str, text: str) -> Any:
 class Parser(argparse.ArgumentParser):
     """Makes flags from settings. It reports only the flags given, and a mistake as one line."""
 
-    def __init__(self, description: str | None) -> None:
+    def __init__(self, description: str | None, add_help: bool = True) -> None:
         super().__init__(
             description=description,
+            epilog="@FILE stands for the flags in that file.",
             formatter_class=functools.partial(argparse.RawTextHelpFormatter, max_help_position=44, width=120),
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
+            fromfile_prefix_chars="@",
+            add_help=add_help,
         )
+        self.add_argument("--version", action="version", version=f"tcsr {VERSION}")
 
-    def add_setting(self, field: dataclasses.Field[Any], name: str = "", default: str = "", help: str = "") -> None:
+    def add_setting(
+        self, field: dataclasses.Field[Any], name: str = "", default: str = "", help: str = "", group: Any = None
+    ) -> None:
         name, text = name or flag(field.name), help or field.metadata["help"]
         if field.metadata["allowed"]:
             text += f"; {describe_limits(field)}"
         text += f" [{default}]" if default else ""
+        add = functools.partial((group or self).add_argument, name, dest=field.name, help=text.replace("%", "%%"))
         if field.type is bool:
-            self.add_argument(name, dest=field.name, help=text, action=argparse.BooleanOptionalAction)
+            add(action=argparse.BooleanOptionalAction)
         elif field.type is Names:
-            self.add_argument(name, dest=field.name, help=text, metavar="NAME", nargs="+", action="extend")
+            add(metavar="NAME", nargs="+", action="extend")
         else:
-            kind = {int: "N", float: "X", str: "NAME"}[type(field.default)]
-            self.add_argument(name, dest=field.name, help=text, metavar=kind, type=functools.partial(read, field, name))
+            kind = {int: "N", float: "X", str: "NAME"}[field.type]  # type: ignore[index]
+            add(metavar=kind, type=functools.partial(read, field, name))
+
+    def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
+        """A line of an @FILE is read as a shell would read it."""
+        return shlex.split(arg_line.lstrip("\ufeff").removesuffix("\\"), comments=True)
+
+    def given(self, argv: list[str] | None) -> dict[str, Any]:
+        try:
+            given, unknown = self.parse_known_args(argv)
+        except (ValueError, RecursionError) as error:
+            self.error(f"cannot read the flags in an @FILE: {error}")
+        if unknown:
+            mistyped = [word.partition("=")[0] for word in unknown if re.match("--?[A-Za-z]", word)]
+            hints = (f"; the nearest to {word} is {self.nearest(word)}" for word in mistyped)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}{''.join(hints)}")
+        return vars(given)
+
+    def nearest(self, word: str) -> str:
+        """The flag that `word` abbreviates, as `--lr` does, or else that is spelled most like it."""
+        known, bare = [name for name in self._option_string_actions if name[:2] == "--"], word.lstrip("-").lower()
+        short = [name for name in known if name[2:].startswith(bare) or bare == "".join(re.findall(r"-(\w)", name))]
+        return difflib.get_close_matches("--" + bare, short or known, n=1, cutoff=0)[0]
 
     def error(self, message: str) -> NoReturn:
         raise UserError(" ".join(message.split()))
 
 
-def parse(argv: list[str] | None) -> dict[str, Any]:
-    """The settings given to `train.py`."""
-    parser = Parser("Train an agent, or carry on with an unfinished run. In brackets: the `paper` preset's values.")
+def training_parser(preset: str) -> Parser:
+    about = f"Train an agent, or carry on with an unfinished run. In brackets: the `{preset}` preset's values."
+    parser, groups = Parser(about, add_help=False), dict[str, Any]()
     parser.usage = "%(prog)s --game NAME [--tcsr] [any other setting]"
+    parser.add_argument("-h", "--help", action="store_true", help="show this, with the values of any --preset given")
     special = {"game": "required online", "preset": "paper on a GPU, else small", "device": "cuda if there is one"}
-    for name, field in FIELDS.items():
-        default = f"{field.default:g}" if field.type is float else "" if field.type is Names else str(field.default)
-        parser.add_setting(field, default=special.get(name, default))
-    given = vars(parser.parse_args(argv))
+    for name, value in (preset_values(preset) | special).items():
+        field, title = FIELDS[name], FIELDS[name].metadata["group"]
+        groups[title] = groups.get(title) or parser.add_argument_group(title)
+        shown = f"{value:g}" if field.type is float else "" if field.type is Names else str(value)
+        parser.add_setting(field, default=shown, group=groups[title])
+    return parser
+
+
+def default_preset(device: str) -> str:
+    return "paper" if device == "cuda" else "small"
+
+
+def parse(argv: list[str] | None, device: str = "cpu") -> dict[str, Any]:
+    """The settings given to `train.py`, on a machine where `device` is the default."""
+    given = training_parser(default_preset(device)).given(argv)
+    if "help" in given:
+        parser = training_parser(given.get("preset", default_preset(given.get("device", device))))
+        parser.print_help()
+        parser.exit()
     if "game" not in given and "offline" not in given:
         raise UserError("name a game, as in --game Breakout")
     return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}

@@ -17,7 +17,7 @@ import terminal
 from config import Config, UserError
 from files import writing
 from mcts_kernel import Tree
-from planner import Planner
+from planner import Planner, choose
 from speed import Speed
 from tcsr import Learner
 
@@ -54,7 +54,10 @@ def draw(wanted: dict[str, str], agents: list[Agent], at: int) -> None:
         if cfg.game != agents[0].cfg.game:
             raise UserError(f"--dream needs runs of one game, not {agents[0].cfg.game} and {cfg.game}")
     if "dream" in paths or "tree" in paths:
-        moments = list(itertools.islice(play(agents[0]), at + DREAM_STEPS + 1))
+        moments = list(itertools.islice(play(agents[0]), at + DREAM_STEPS * ("dream" in paths) + 1))
+        if over := [step for step, moment in enumerate(moments[:-1]) if moment.step.scores]:
+            needed = f"--at {at} needs step {len(moments) - 1}"
+            raise UserError(f"{needed}, but the game ends at step {over[0]}: lower --at, or raise --max-frames")
     if "dream" in paths:
         plots.save(dream(agents, moments), paths["dream"])
     if "tree" in paths:
@@ -65,7 +68,8 @@ def draw(wanted: dict[str, str], agents: list[Agent], at: int) -> None:
 
 def console(cfg: Config, seed_from: Config, screen: tuple[int, int] | None = None) -> atari.Games:
     """The console of an evaluation's first game. Given the same actions, every such copy shows the same game."""
-    return atari.Games(cfg, [seed_from.seed_for("evaluation game", 0)], seed_from.eval_max_frames, screen)
+    cfg = dataclasses.replace(cfg, seed=seed_from.seed)
+    return atari.start(cfg, 1, seed_from.eval_max_frames, "evaluation game", screen=screen)
 
 
 def play(agent: Agent) -> Iterator[Moment]:
@@ -77,7 +81,7 @@ def play(agent: Agent) -> Iterator[Moment]:
     while True:
         observation = torch.cat(frames, 1)
         tree, _ = planner.search(observation.to(cfg.device), games.legal, *planner.draw(1))
-        action = tree.root_visits.argmax(1)
+        action = choose(tree.root_visits)
         step = games.step(action)
         yield Moment(observation, Tree(*(array.cpu() for array in tree)), games.ids, games.ids[int(action)], step)
         frames = [*frames[1:], step.frame]
@@ -174,4 +178,4 @@ def video(agent: Agent, path: Path) -> None:
             break
     with writing(path) as file:
         pictures[0].save(file, "GIF", save_all=True, append_images=pictures[1:], duration=70, loop=0)
-    print(f"Wrote {path}: {len(pictures):,} steps, with a score of {score:.0f}.")
+    terminal.say(f"Wrote {path}: {len(pictures):,} steps, with a score of {score:.0f}.")

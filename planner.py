@@ -24,6 +24,11 @@ class Plan(NamedTuple):
         return Plan((legal / legal.sum()).expand(B, -1), nothing, nothing)
 
 
+def choose(policy: Tensor, temperature: float = 0) -> Tensor:
+    """The actions [B] to take: drawn from the visits [B, A] to the power of 1 / τ, or at τ = 0 the most visited."""
+    return torch.multinomial(policy ** (1 / temperature), 1)[:, 0] if temperature else policy.argmax(1)
+
+
 def snapshot(model: Model) -> Weights:
     """The model's weights and BN statistics as they are now."""
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}

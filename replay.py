@@ -14,6 +14,7 @@ import os
 import torch
 from torch import Tensor
 
+from atari import Step
 from config import Config, UserError
 
 Batch = dict[str, Tensor]
@@ -35,7 +36,7 @@ def check_fits(cfg: Config, steps: int, remedy: str) -> None:
 
 
 class Replay:
-    """One game's experience. Without `first_frames` it is offline, and is filled by `put`, not by `add`."""
+    """One game's experience. Without `first_frames` it is offline, and is filled by `put`, not by `record`."""
 
     def __init__(self, cfg: Config, legal: Tensor, capacity: int, first_frames: Tensor | None = None) -> None:
         self.cfg, self.legal, self.online = cfg, legal, first_frames is not None
@@ -45,7 +46,7 @@ class Replay:
         self.frame = zeros(n, *cfg.frame_shape, dtype=torch.uint8)  # [n, C, H, W]
         self.elapsed = zeros(n, dtype=torch.int64)  # steps since the position's episode began
         self.action = zeros(n, dtype=torch.int64)
-        self.reward = zeros(n)  # for the action, clipped
+        self.reward = zeros(n)  # for the action, as it is learned
         self.terminal = zeros(n, dtype=torch.bool)  # whether the action ended the episode for good
         self.value = zeros(n)  # to bootstrap from: by the last sweep, or by acting until there is one
         self.policy = zeros(n, len(legal))  # likewise
@@ -59,14 +60,18 @@ class Replay:
         if first_frames is not None:
             self.frame[: self.envs] = first_frames
 
-    def add(self, action: Tensor, reward: Tensor, terminal: Tensor, cut: Tensor, next_frame: Tensor) -> None:
-        """Store one step of every environment. After a terminal or a cut, `next_frame` begins a new episode."""
+    def record(self, action: Tensor, step: Step) -> None:
+        """Store one step of every environment. After a terminal or a cut, its frame begins a new episode."""
         now = slice(self.size, self.size + self.envs)
         after = slice(now.stop, now.stop + self.envs)
-        self.action[now], self.reward[now], self.terminal[now] = action, reward.sign(), terminal
-        self.frame[after] = next_frame
-        self.elapsed[after] = (self.elapsed[now] + 1) * ~(terminal | cut).to(self.cfg.device)
+        self.action[now], self.reward[now], self.terminal[now] = action, step.learned_reward, step.terminal
+        self.frame[after] = step.frame
+        self.elapsed[after] = (self.elapsed[now] + 1) * ~(step.terminal | step.cut).to(self.cfg.device)
         self.admit(now)
+
+    def add(self, action: Tensor, reward: Tensor, terminal: Tensor, cut: Tensor, next_frame: Tensor) -> None:
+        """`record`, given the parts of an Atari step."""
+        self.record(action, Step(next_frame, reward, terminal, cut, {}))
 
     def put(self, start: int, arrays: dict[str, Tensor]) -> None:
         """Store a shard of offline data from `start` on, over whichever was there. It begins an episode."""
@@ -113,39 +118,57 @@ class Replay:
 
     def batch(self, position: Tensor) -> Batch:
         """Inputs and targets for unrolling K steps from each position [B]."""
-        cfg, K = self.cfg, self.cfg.unroll
-        j = torch.arange(K + cfg.td_steps + 1, device=position.device)[:, None]  # [J, 1]
-        ahead = (position + j * self.envs).clamp(max=len(self.frame) - 1)
-        alive = (ahead < self.device_size) & (self.elapsed[ahead] == self.elapsed[position] + j)  # [J, B]
-        last = alive.sum(0) - 1  # the last step that is stored and in this episode
-        ahead = position + j.minimum(last) * self.envs  # nothing beyond it is ever read
-        reward, value = self.reward[ahead] * alive, self.value[ahead] * alive
-
-        # The n-step return from each k. Older data is further off-policy, and gets a shorter n. After a
-        # terminal the value is known to be 0. After a cut nothing is known, so the return stops short of it.
-        k, ended = j[: K + 1], self.terminal[ahead[-1]]
-        age = (self.device_size - position) * self.online
-        n = (cfg.td_steps - age // cfg.off_policy_steps).clamp(min=1)
-        stop = (k + n).minimum(last + ended)  # [K + 1, B]
-        since = (j.T - k)[:, :, None]  # [K + 1, J, 1]
-        summed = (since >= 0) & (j < stop[:, None])
-        rewards = (summed * self.discounts[since.clamp(min=0)] * reward).sum(1)
-        returns = rewards + self.discounts[(stop - k).clamp(min=0)] * value.gather(0, stop)
-
-        same_prefix = (k[:K] >= j.T) & (j.T // cfg.horizon == k[:K] // cfg.horizon)  # [K, J]
-        reanalysed = torch.rand(len(position), 1, device=position.device) < cfg.reanalysed_share
-        steps = ahead[: K + 1]
+        K = self.cfg.unroll
+        ahead, alive = self.look_ahead(position)
+        reward, last = self.reward[ahead] * alive, alive.sum(0) - 1
+        returns, known = self.value_targets(ahead, alive, reward)
         return {
             "position": position,  # [B]
             "frames": self.frames(position, K, last),  # [B, (stack + K) * C, H, W]
             "action": self.action[ahead[:K]],  # [K, B]
-            "prefix": (same_prefix[:, :, None] * reward).sum(1),  # [K, B], known where alive[:-1]
+            "prefix": self.prefix_targets(reward[:K]),  # [K, B], known where alive[:-1]
             "rewarded": reward[:K] != 0,  # [K, B]
-            "policy": torch.where(reanalysed, self.policy[steps], self.acted_policy[steps]),  # [K + 1, B, A]
+            "policy": self.policy_targets(ahead[: K + 1]),  # [K + 1, B, A]
             "value": returns,  # [K + 1, B]
-            "value_known": (k < stop) | ((k == stop) & ended),  # [K + 1, B]
+            "value_known": known,  # [K + 1, B]
             "alive": alive[: K + 1],  # [K + 1, B]
         }
+
+    def look_ahead(self, position: Tensor) -> tuple[Tensor, Tensor]:
+        """The positions [J, B] from each one on, and whether they are alive: stored, and in the same episode."""
+        j = torch.arange(len(self.discounts), device=position.device)[:, None]
+        ahead = (position + j * self.envs).clamp(max=len(self.frame) - 1)
+        alive = (ahead < self.device_size) & (self.elapsed[ahead] == self.elapsed[position] + j)
+        return position + j.minimum(alive.sum(0) - 1) * self.envs, alive  # the last one alive stands in for the rest
+
+    def value_targets(self, ahead: Tensor, alive: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+        """The n-step return from each step k of the unroll [K + 1, B], and whether there is one."""
+        cfg, j = self.cfg, torch.arange(len(ahead), device=ahead.device)[:, None]
+        k = j[: cfg.unroll + 1]
+
+        # Older data is further off-policy, and gets a shorter n.
+        age = (self.device_size - ahead[0]) * self.online
+        n = (cfg.td_steps - age // cfg.off_policy_steps).clamp(min=1)
+
+        # After a terminal the value is known to be 0. After a cut nothing is known, so the return stops short of it.
+        last, ended = alive.sum(0) - 1, self.terminal[ahead[-1]]
+        stop = (k + n).minimum(last + ended)  # [K + 1, B] the step whose value it ends with
+        known = (k < stop) | ((k == stop) & ended)
+
+        since = (j.T - k)[:, :, None]  # [K + 1, J, 1] steps from k to j
+        summed = (since >= 0) & (j < stop[:, None])
+        rewards = (summed * self.discounts[since.clamp(min=0)] * reward).sum(1)
+        value = (self.value[ahead] * alive).gather(0, stop)
+        return rewards + self.discounts[(stop - k).clamp(min=0)] * value, known
+
+    def prefix_targets(self, reward: Tensor) -> Tensor:
+        """The running sum of the rewards [K, B], which starts again every `horizon` steps."""
+        return torch.cat([stretch.cumsum(0) for stretch in reward.split(self.cfg.horizon)])
+
+    def policy_targets(self, steps: Tensor) -> Tensor:
+        """For most samples the last sweep's visits, and for the rest those that were acted on."""
+        reanalysed = torch.rand(steps.shape[1], 1, device=steps.device) < self.cfg.reanalysed_share
+        return torch.where(reanalysed, self.policy[steps], self.acted_policy[steps])
 
     def prioritise(self, position: Tensor, error: Tensor) -> None:
         """Make each position's value error its priority. A NaN is left for the log to report."""

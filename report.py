@@ -230,7 +230,7 @@ def main(argv: list[str] | None = None) -> None:
     for name, flag in filters.items():
         parser.add_setting(config.FIELDS[name], flag, help="take only the runs with this")
     with terminal.plain_errors():
-        given = vars(parser.parse_args(argv))
+        given = parser.given(argv)
         tables, notes = gather(find_runs(given["runs"]))
         tables = {p: t for p, t in tables.items() if p == tuple(map(given.get, filters, p))}
         if not tables:

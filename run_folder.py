@@ -6,15 +6,17 @@ import importlib.metadata
 import json
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+import atari
 import files
-from config import FIELDS, Config, UserError, differences, with_paths
+from config import FIELDS, FIXED, Config, UserError, differences, preset_values, unusual, with_paths
 from files import reading
+from tcsr import Learner
 
 FORMAT = 1
 
@@ -51,11 +53,7 @@ class RunFolder:
 
         with reading(self.config_file):
             try:
-                settings: dict[str, Any] = {
-                    name: tuple(v) if isinstance(v := stored.get(name, field.metadata["before"]), list) else v
-                    for name, field in FIELDS.items()
-                }
-                return with_paths(Config(**settings), find)
+                return with_paths(Config(**settings_in(stored)), find)
             except UserError as error:
                 raise ValueError(error) from None
 
@@ -83,13 +81,22 @@ class RunFolder:
             lines = self.log_file.read_bytes().splitlines()
             return [json.loads(line) for line in lines if line.rstrip().endswith(b"}")]
 
+    def as_begun(self, cfg: Config, typed: Collection[str] = ()) -> Config:
+        """`cfg`, but where its preset has changed since the run here began, and it was not `typed`, as it was then."""
+        if not self.config_file.exists() or (there := self.config()).preset != cfg.preset:
+            return cfg
+        stored, usual = self.description(), preset_values(cfg.preset)
+        chosen = stored.get("chosen", unusual(there).keys() & stored.keys())
+        left_to_preset = set(FIXED) - {"game", *chosen, *unusual(cfg), *typed}
+        changed = {name: getattr(there, name) for name in left_to_preset if getattr(there, name) != usual[name]}
+        return dataclasses.replace(cfg, **changed) if changed else cfg
+
     def check_matches(self, cfg: Config) -> None:
         """Refuse a folder that holds anything but the run that `cfg` describes. Changes nothing."""
         if not self.path.exists() or (self.path.is_dir() and self.is_unused()):
             return
-        fixed = [name for name, field in FIELDS.items() if not field.metadata["free"]]
         there, here = with_paths(self.config(), os.path.realpath), with_paths(cfg, os.path.realpath)
-        if changed := differences(there, here, fixed):
+        if changed := differences(there, here, FIXED):
             raise UserError(f"{self.path} holds a run with other settings ({changed}): choose another --out")
 
     def is_unused(self) -> bool:
@@ -122,7 +129,8 @@ class RunFolder:
         versions |= {name: importlib.metadata.version(name) for name in ("numpy", "ale-py")}
         paths = filter(None, (*cfg.offline, *cfg.teachers, cfg.pretrained))
         relative = {path: os.path.relpath(os.path.realpath(path), self.path.resolve()) for path in paths}
-        about = {"relative_paths": relative, "datasets": datasets, "versions": versions, "machine": machine}
+        about: dict[str, Any] = {"chosen": list(unusual(cfg)), "relative_paths": relative, "datasets": datasets}
+        about |= {"versions": versions, "machine": machine}
         files.write_json(self.config_file, {"format": FORMAT} | dataclasses.asdict(cfg) | about)
 
     def rewind(self) -> dict[str, Any] | None:
@@ -161,3 +169,22 @@ class RunFolder:
     def save(self, state: dict[str, Any]) -> None:
         os.fsync(self.log_stream.fileno())
         files.write_tensors(self.checkpoint_file, state | {"log_bytes": self.log_file.stat().st_size})
+
+
+def settings_in(description: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings. One that is newer than the run has the value that gives the old behaviour."""
+    settings = {name: description.get(name, field.metadata["before"]) for name, field in FIELDS.items()}
+    settings |= {name: description[name] for name in ("game", "preset")}
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
+
+
+def load_run(path: str, **changes: Any) -> tuple[Config, Learner, int]:
+    """A run's settings with `changes`, its latest networks, and the number of updates they have had."""
+    folder = RunFolder(path)
+    cfg = folder.config()
+    cfg = dataclasses.replace(cfg, game="+".join(map(atari.find_game, cfg.games)), **changes)
+    checkpoint = folder.checkpoint()
+    with reading(folder.checkpoint_file):
+        learner = Learner(cfg, checkpoint["actions"])
+        learner.load_state_dict(checkpoint["learner"])
+        return cfg, learner.eval(), checkpoint["update"]

@@ -82,7 +82,7 @@ class Speed:
         for dynamics in (module for module in frozen.modules() if self.folded and isinstance(module, Dynamics)):
             mix = cast(nn.Conv2d, dynamics.mix[0])
             idle = -mix.in_channels % 8  # planes of zeros: fast convolutions take their inputs in eights
-            dynamics.codes = F.pad(dynamics.codes, (0, idle))
+            dynamics.codes = nn.Buffer(F.pad(dynamics.codes, (0, idle)), persistent=False)
             mix.weight = nn.Parameter(F.pad(mix.weight, (0, 0, 0, 0, 0, idle)))
         return frozen.to(torch.bfloat16 if self.bf16 else torch.float32).eval().requires_grad_(False)
 

@@ -1,39 +1,35 @@
-"""XTRA's four stages as runs: which are needed, where they go, and whether one's output fits the next."""
+"""XTRA's chain: which stages are needed, where they go, whether one's output fits the next, and running them."""
 
 import dataclasses
 import importlib.util
 import os
+import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import atari
 import dataset
 import files
+import terminal
 import xtra
-from config import FIELDS, FRAME_SETTINGS, Config, UserError, differences, preset, with_paths
+from config import FIELDS, FRAME_SETTINGS, Config, UserError, affecting, differences, preset_values, unusual, with_paths
 from dataset import Dataset
 from replay import check_fits
 from run_folder import RunFolder
+from speed import free_memory
 
 # XTRA's Table 5. A shooter or a maze game pretrains on the other four, and any other game on the diverse ones.
 SHOOTERS = "Assault", "Carnival", "Centipede", "DemonAttack", "Phoenix"
 MAZES = "Alien", "Amidar", "BankHeist", "MsPacman", "WizardOfWor"
 DIVERSE = "Carnival", "Centipede", "Phoenix", "Pooyan", "Riverraid", "VideoPinball", "WizardOfWor", "YarsRevenge"
 
-NETWORK_SETTINGS = (
-    *FRAME_SETTINGS,
-    *("stack", "encoder", "planes", "blocks", "one_hot_actions", "lstm_size", "support", "resolution"),
-    *("projector_width", "predictor_width"),
-)
-# The earlier stages ignore these, and so are shared by all seeds, by `--tcsr` and by the ablations.
-FINE_TUNING_SETTINGS = (
-    *("xtra", "sources", "load", "mix_sources", "task_weights", "all_actions", "seed", "tcsr", "tcsr_weight"),
-    *("decoder", "decoder_batch", "log_every", "eval_every"),
-)
-DATASET_SETTINGS = "dataset_steps", "dataset_games"
-WINDOW_SETTINGS = "window_steps", "dataset_passes"
-COLLECTING_SETTINGS = *DATASET_SETTINGS, "device", "compile", "precision", "search"
+NETWORK_SETTINGS = affecting("frames", "network")
+DATASET_SETTINGS = affecting("dataset")
+WINDOW_SETTINGS = affecting("teacher")
+FINE_TUNING_SETTINGS = affecting("fine-tuning")  # the earlier stages ignore these, and so all seeds share them
+COLLECTING_SETTINGS = affecting("dataset", "speed")
 
 
 def resolve(cfg: Config) -> Config:
@@ -105,7 +101,7 @@ def check_inputs(cfg: Config) -> dict[str, int]:
             if cfg.pretrained or labels.exists():
                 files.read_arrays(labels)
         if (seen := xtra.shards_due(cfg, data, cfg.updates - 1)) < data.shards:
-            print(f"This run is too short to see more than {seen} of the {data.shards} shards of {data.path}.")
+            terminal.say(f"This run is too short to see more than {seen} of the {data.shards} shards of {data.path}.")
     return {data.game: data.checksum for data in datasets}
 
 
@@ -135,36 +131,55 @@ class Stage(NamedTuple):
         return f"  {'dataset' if self.collect_from else cfg.method:<10}{path}: {size}" + ", finished" * self.finished
 
 
+def earlier_stage(cfg: Config, game: str, kind: str, ignored: tuple[str, ...] = (), **inputs: Any) -> Config:
+    """A stage that `cfg` is fine-tuned from. It has the preset's values for the settings that it ignores."""
+    usual = preset_values(cfg.preset)
+    own = dataclasses.replace(cfg, game=game, **{name: usual[name] for name in FINE_TUNING_SETTINGS + ignored})
+    name = f"{game}-{kind}-{cfg.preset}-s0"
+    changes = [(name, float(value) if FIELDS[name].type is float else value) for name, value in unusual(own).items()]
+    if changes:  # other settings, other folder
+        name += f"-{zlib.crc32(repr(changes).encode()):08x}"
+    return dataclasses.replace(own, out=str(RunFolder.of(cfg).path.parent / name), **inputs)
+
+
 def plan(cfg: Config) -> list[Stage]:
     """All that `--xtra` does, in order and already checked. Stages whose product is there already are left out."""
-    home, defaults = RunFolder.of(cfg).path.parent, dataclasses.asdict(preset(cfg.preset))
-
-    def stage(game: str, kind: str, ignored: tuple[str, ...], **changes: Any) -> Config:
-        """Its folder is named for its game and preset, and for any other settings by their checksum."""
-        own = dataclasses.replace(cfg, **{name: defaults[name] for name in FINE_TUNING_SETTINGS + ignored})
-        fixed = [name for name, field in FIELDS.items() if not field.metadata["free"] and name != "game"]
-        unusual = [(name, float(v) if FIELDS[name].type is float else v) for name in fixed
-                   if (v := getattr(own, name)) != defaults[name]]  # fmt: skip
-        name = f"{game}-{kind}-{cfg.preset}-s0" + (f"-{zlib.crc32(repr(unusual).encode()):08x}" if unusual else "")
-        return dataclasses.replace(own, game=game, out=str(home / name), **changes)
-
     sources, datasets, teachers = [], [], []
     for game in cfg.sources:
-        sources.append(Stage(stage(game, "source", DATASET_SETTINGS + WINDOW_SETTINGS, as_source=True)))
-        datasets.append(Stage(stage(game, "dataset", WINDOW_SETTINGS), collect_from=sources[-1].cfg.out))
-        teachers.append(Stage(stage(game, "teacher", (), offline=(datasets[-1].cfg.out,))))
-    inputs = {"offline": tuple(data.cfg.out for data in datasets), "teachers": tuple(t.cfg.out for t in teachers)}
-    student = Stage(stage("+".join(cfg.sources), "student", (), **inputs))
+        source = earlier_stage(cfg, game, "source", DATASET_SETTINGS + WINDOW_SETTINGS, as_source=True)
+        data = earlier_stage(cfg, game, "dataset", WINDOW_SETTINGS)
+        sources.append(Stage(source))
+        datasets.append(Stage(data, collect_from=source.out))
+        teachers.append(Stage(earlier_stage(cfg, game, "teacher", offline=(data.out,))))
+    offline, taught = (tuple(stage.cfg.out for stage in stages) for stages in (datasets, teachers))
+    student = Stage(earlier_stage(cfg, "+".join(cfg.sources), "student", offline=offline, teachers=taught))
     last = Stage(dataclasses.replace(cfg, pretrained=student.cfg.out))
 
     stages = []
-    for source, data, teacher in zip(sources, datasets, teachers, strict=True):
-        stages += [source] * (not data.finished) + [data] + [teacher] * (not student.finished)
-    for each in *stages, student, last:
-        if not each.collect_from:
-            RunFolder.of(each.cfg).check_matches(each.cfg)
-    window = min(cfg.shards, max(1, cfg.window_steps // cfg.shard_steps)) * cfg.shard_steps
+    for source_run, collection, teacher in zip(sources, datasets, teachers, strict=True):
+        stages += [source_run] * (not collection.finished) + [collection] + [teacher] * (not student.finished)
+    for run in (stage.cfg for stage in (*stages, student, last) if not stage.collect_from):
+        RunFolder.of(run).check_matches(RunFolder.of(run).as_begun(run))
+    window = xtra.slots(cfg, cfg) * cfg.shard_steps
     check_sizes(teachers[0].cfg, [window])
     check_sizes(cfg, [window] * len(cfg.sources))
     check_fits(cfg, cfg.shard_steps * cfg.dataset_games, "--dataset-steps")
     return [last] if last.finished else [*stages, student, last]
+
+
+def chain(cfg: Config, why: str, train: Callable[[Config, str], dict[str, Any] | None]) -> dict[str, Any] | None:
+    """XTRA from nothing: each stage is an ordinary run or dataset, and is reused once it is finished."""
+    todo, began, left = plan(cfg), time.monotonic(), cfg.time_limit
+    title = f"Preset {cfg.preset}, {why}: {cfg.method} on {cfg.game} from {', '.join(cfg.sources)}, in these stages:"
+    terminal.say(title, *(stage.describe() for stage in todo))
+    for stage in (stage for stage in todo[:-1] if not stage.finished):
+        if stage.collect_from:
+            settings = {name: getattr(cfg, name) for name in COLLECTING_SETTINGS}
+            xtra.collect(stage.collect_from, stage.cfg.out, left, **settings)
+        else:
+            train(dataclasses.replace(stage.cfg, time_limit=left), why)
+        free_memory()
+        if cfg.time_limit and (left := cfg.time_limit - (time.monotonic() - began)) <= 0:
+            terminal.say("Stopped at the time limit. The same command carries on from there.")
+            return None
+    return train(dataclasses.replace(todo[-1].cfg, time_limit=left), why)

@@ -6,13 +6,12 @@ Axes: B samples, K unrolled steps, A actions, C channels, H and W height and wid
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 if TYPE_CHECKING:
     from config import Config
@@ -58,11 +57,11 @@ def scalar_loss(logits: Tensor, target: Tensor, resolution: int = 1) -> Tensor:
 
 def conv(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Sequential:
     layer = nn.Conv2d(inputs, outputs, size, stride, padding=1 if size == 3 else 0, bias=False)
-    return nn.Sequential(layer, nn.BatchNorm2d(outputs))
+    return nn.Sequential(layer, BatchNorm(outputs))
 
 
 def dense(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs))
+    return nn.Sequential(nn.Linear(inputs, outputs), BatchNorm(outputs))
 
 
 def relu() -> nn.Module:
@@ -164,7 +163,7 @@ class ValuePrefix(nn.Module):
         self.from_hidden = nn.Linear(cfg.lstm_size, 4 * cfg.lstm_size)
         for weight in [*self.from_input.parameters(), *self.from_hidden.parameters()]:
             nn.init.uniform_(weight, -(cfg.lstm_size**-0.5), cfg.lstm_size**-0.5)  # as nn.LSTM starts
-        self.head = nn.Sequential(nn.BatchNorm1d(cfg.lstm_size), relu(), readout(cfg.lstm_size, cfg.bins))
+        self.head = nn.Sequential(BatchNorm(cfg.lstm_size), relu(), readout(cfg.lstm_size, cfg.bins))
 
     def read(self, latent: Tensor) -> Tensor:
         """What a latent adds to the LSTM's gates. It needs no memory, so all steps can be read at once."""
@@ -226,7 +225,7 @@ class UpBlock(nn.Module):
     def __init__(self, planes: int, outputs: int) -> None:
         super().__init__()
         first, self.shortcut = (nn.ConvTranspose2d(planes, outputs, 3, 2, 1, 1, bias=False) for _ in range(2))
-        self.body = nn.Sequential(first, nn.BatchNorm2d(outputs), relu(), conv(outputs, outputs))
+        self.body = nn.Sequential(first, BatchNorm(outputs), relu(), conv(outputs, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.body(x).add_(self.shortcut(x)).relu_()
@@ -271,7 +270,7 @@ class SimSiam(nn.Module):
 
     def forward(self, online: Tensor, target: Tensor) -> Tensor:
         """Latents [K, B, ...] to negative cosines [K, B]. The two sides never share a BN batch."""
-        with steps_at_once(len(online), self.batch_norm):
+        with steps_at_once(self, len(online), self.batch_norm):
             predicted = self.predictor(self.projector(online.flatten(0, 1).flatten(1)))
             with torch.no_grad():
                 projected = self.projector(target.flatten(0, 1).flatten(1))
@@ -323,10 +322,10 @@ class Learner(nn.Module):
         cfg, K, C = self.cfg, self.cfg.unroll, self.cfg.channels
         frames, scale = jitter(frames, cfg.shift)  # still bytes, which are cheaper to copy into stacks
         stacks = torch.stack([frames[:, k * C : (k + cfg.stack) * C] for k in range(K + 1)]).float().mul_(scale)
-        with steps_at_once(K + 1, cfg.batch_norm, unrecorded=1):  # EfficientZero has no s̃_0
+        with steps_at_once(self.model.representation, K + 1, cfg.batch_norm, unrecorded=1):  # EfficientZero has no s̃_0
             latents = self.model.representation(stacks.flatten(0, 1))
         if cfg.batch_norm == "per_step":  # it also shows the targets to f, which only moves f's running statistics
-            with steps_at_once(K, cfg.batch_norm):
+            with steps_at_once(self.model.prediction, K, cfg.batch_norm):
                 self.model.prediction(latents[len(frames) :])
         return latents
 
@@ -345,9 +344,9 @@ class Learner(nn.Module):
         cfg, B, K = self.cfg, len(batch["weight"]), self.cfg.unroll
         observation = augment(batch["frames"][:, : cfg.stack * cfg.channels], cfg.shift)
         latents = torch.cat(self.unroll(observation, batch["action"]))  # [(K + 1) * B, C, H, W]
-        with steps_at_once(K + 1, cfg.batch_norm):
+        with steps_at_once(self.model.prediction, K + 1, cfg.batch_norm):
             value, policy = (logits.unflatten(0, (-1, B)) for logits in self.model.prediction(latents))
-        with steps_at_once(K, cfg.batch_norm):
+        with steps_at_once(self.model.prefix, K, cfg.batch_norm):
             prefix = self.predict_prefixes(latents[B:]).unflatten(0, (-1, B))
         unrolled = flatten(latents).unflatten(0, (-1, B))  # [K + 1, B, H * W * C]
         targets = flatten(self.encode_targets(batch["frames"])).unflatten(0, (-1, B))
@@ -390,32 +389,41 @@ class Learner(nn.Module):
 # takes all the steps as one batch, which needs far fewer launches, and only its BNs tell them apart.
 
 
-def steps_at_once(steps: int, batch_norm: str, unrecorded: int = 0) -> Any:
-    """Enter this around a network whose batch is `steps` batches, one after another."""
-    return StepNorm(steps, unrecorded) if batch_norm == "per_step" else contextlib.nullcontext()
+@contextlib.contextmanager
+def steps_at_once(net: nn.Module, steps: int, batch_norm: str, unrecorded: int = 0) -> Iterator[None]:
+    """Within this, `net` is given `steps` batches as one. The first `unrecorded` move no running statistics."""
+    norms = [module for module in net.modules() if isinstance(module, BatchNorm)] if batch_norm == "per_step" else []
+    for norm in norms:
+        norm.momenta = (0.0,) * unrecorded + BatchNorm.momenta * (steps - unrecorded)
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.momenta = BatchNorm.momenta
 
 
-class StepNorm(TorchFunctionMode):
-    """Has BN normalise each step apart. All but the first `unrecorded` move its running statistics, in turn."""
+class BatchNorm(nn.BatchNorm2d):
+    """BN of [B, C] or [B, C, H, W]. In training, it splits its batch into one step for each of its `momenta`."""
 
-    def __init__(self, steps: int, unrecorded: int) -> None:
-        super().__init__()
-        self.steps, self.unrecorded = steps, unrecorded
+    momenta: tuple[float, ...] = (0.1,)
+    running_mean: Tensor
+    running_var: Tensor
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.batch_norm or not kwargs["training"]:
-            return func(*args, **kwargs or {})
-        x, running_mean, running_var = args
-        momenta = [kwargs["momentum"] * (k >= self.unrecorded) for k in range(self.steps)]
+    def forward(self, x: Tensor) -> Tensor:
+        state, steps = (self.running_mean, self.running_var, self.weight, self.bias), len(self.momenta)
+        if not self.training:
+            return F.batch_norm(x, *state)
         if not torch.compiler.is_compiling():
-            parts = zip(x.chunk(self.steps), momenta, strict=True)
-            return torch.cat([func(part, *args[1:], **{**kwargs, "momentum": momentum}) for part, momentum in parts])
+            if steps == 1:
+                return F.batch_norm(x, *state, True, self.momenta[0])
+            parts = zip(x.chunk(steps), self.momenta, strict=True)
+            return torch.cat([F.batch_norm(part, *state, True, momentum) for part, momentum in parts])
 
-        # The same as one reduction over all the steps, which compiles to no more kernels than one BN does.
-        rows = x.movedim(1, -1).reshape(self.steps, -1, x.shape[1]).float()  # [steps, B * H * W, C]
+        # The same as one reduction over all the steps, so that it compiles to about as many kernels as one BN.
+        rows = x.movedim(1, -1).reshape(steps, -1, x.shape[1]).float()  # [steps, B * H * W, C]
         variance, mean = torch.var_mean(rows, 1, correction=0, keepdim=True)
-        for k, momentum in enumerate(momenta):
-            running_mean.lerp_(mean[k, 0].detach(), momentum)
-            running_var.lerp_(variance[k, 0].detach() * rows.shape[1] / (rows.shape[1] - 1), momentum)
-        normal = (rows - mean) * (variance + kwargs["eps"]).rsqrt() * kwargs["weight"] + kwargs["bias"]
+        for k, momentum in enumerate(self.momenta):
+            self.running_mean.lerp_(mean[k, 0].detach(), momentum)
+            self.running_var.lerp_(variance[k, 0].detach() * rows.shape[1] / (rows.shape[1] - 1), momentum)
+        normal = (rows - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias
         return normal.to(x.dtype).view(x.movedim(1, -1).shape).movedim(-1, 1)

@@ -94,8 +94,8 @@ def stop_after(seconds: float, signals: Sequence[int] = ()) -> Callable[[], bool
 def bar(total: int, layout: str, **options: Any) -> "tqdm[Any]":
     """A progress bar that redraws seldom when it goes to a file."""
     interval = 0.5 if sys.stderr.isatty() else 30
-    options = {"file": Screen(sys.stderr, patient=False), "miniters": 0, "dynamic_ncols": True} | options
-    return tqdm(total=total, bar_format=layout, mininterval=interval, **options)
+    options.setdefault("file", Screen(sys.stderr, patient=False))
+    return tqdm(total=total, bar_format=layout, mininterval=interval, miniters=0, dynamic_ncols=True, **options)
 
 
 def status(line: dict[str, Any], seconds_left: float, shares: str) -> str:

@@ -1,8 +1,11 @@
-"""What XTRA adds to the loop: windows onto offline data, the teachers' labels, and the task weights."""
+"""What XTRA adds to the loop: windows onto offline data and their task weights; collecting it, and labelling it."""
 
 import math
+import os
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,14 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import atari
+import dataset
 import files
 import terminal
-from config import Config
+from config import FRAME_SETTINGS, Config, UserError
 from dataset import Dataset
-from eval import load_run
-from planner import Plan, Planner
-from replay import Batch, Replay
-from run_folder import RunFolder
+from planner import Plan, Planner, choose
+from replay import Batch, Replay, check_fits
+from run_folder import RunFolder, load_run
 from speed import Speed
 from tcsr import Learner
 
@@ -28,8 +32,8 @@ def datasets_of(cfg: Config) -> list[Dataset]:
     return [Dataset(path) for path in paths]
 
 
-def slots(cfg: Config, data: Dataset) -> int:
-    """How many of its shards are on the device at a time."""
+def slots(cfg: Config, data: Dataset | Config) -> int:
+    """How many of a dataset's shards are on the device at a time. For one still to be made, give its settings."""
     return min(data.shards, max(1, cfg.window_steps // data.shard_steps))
 
 
@@ -129,6 +133,42 @@ def gradient_cosines(learner: Learner, speed: Speed, batch: Batch, counts: list[
 
     target, *sources = map(gradient, losses.split(counts))
     return F.cosine_similarity(torch.stack(sources), target[None])
+
+
+def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
+    """The first stage: play as in training with each of a run's snapshots."""
+    cfg, learner, updates = load_run(run, **changes)
+    if not cfg.snapshot_updates or updates < cfg.updates:
+        raise UserError(f"{run} {'is unfinished' if cfg.snapshot_updates else 'kept no snapshots'}: cannot collect")
+    snapshots = [files.read_tensors(RunFolder(run).snapshot_file(update)) for update in cfg.snapshot_updates]
+    E, T, folder, speed = cfg.dataset_games, cfg.shard_steps, Path(os.path.expanduser(out)), Speed.choose(cfg)
+    check_fits(cfg, T * E, "--dataset-steps")
+    planner = Planner(cfg, speed, speed.place(learner.model, cfg.device))
+    about = {name: getattr(cfg, name) for name in ("game", *FRAME_SETTINGS, "shards", "shard_steps")}
+    about["actions"] = atari.start(cfg, 1, cfg.max_frames, "game").minimal
+    about["agent"] = zlib.crc32(b"".join(weight.numpy().tobytes() for weight in snapshots[-1].values()))
+
+    layout, stopped = f"collecting {cfg.game} |{{bar:8}}| {{remaining}} left", terminal.stop_after(time_limit)
+    with dataset.building(folder, about), terminal.bar(len(snapshots) * T, layout, leave=False) as bar:
+        for i, snapshot in enumerate(snapshots):
+            shards = [dataset.shard_file(folder, i * E + env) for env in range(E)]
+            if all(shard.exists() for shard in shards) or stopped():
+                bar.update(T)
+                continue
+            planner.load(snapshot)
+            games = atari.start(cfg, E, min(cfg.max_frames, 12_000), "dataset game", i)
+            replay = Replay(cfg, games.legal, T * E, games.first_frame)
+            torch.manual_seed(cfg.seed_for("dataset", i))
+            for _ in range(T):
+                action = choose(planner(replay.observations(replay.size, E), games.legal).policy, temperature=1)
+                replay.record(action, games.step(action))
+                bar.update()
+            replay.action = torch.tensor(games.ids)[replay.action.cpu()]
+            for env, shard in enumerate(shards):
+                files.write_arrays(shard, {name: getattr(replay, name)[env : T * E : E] for name in dataset.ARRAYS})
+    if dataset.is_finished(folder):
+        Dataset(folder).verify()
+        terminal.say(f"{folder} holds {cfg.shards * T:,} steps of {cfg.game} in {cfg.shards} shards.")
 
 
 def label(cfg: Config, speed: Speed, stopped: Callable[[], bool]) -> None:

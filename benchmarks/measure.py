@@ -1,6 +1,10 @@
-"""Timing and memory for the benchmarks. Importing this also lets them import the project."""
+"""Timing and memory for the benchmarks. Importing this also lets them import the project.
+
+CHECKOUT in the environment names another copy of the project to measure, such as an earlier release.
+"""
 
 import multiprocessing
+import os
 import resource
 import statistics
 import sys
@@ -12,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, os.environ.get("CHECKOUT") or str(Path(__file__).resolve().parent.parent))
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Result = TypeVar("Result")

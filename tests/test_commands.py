@@ -114,7 +114,7 @@ def test_a_cpu_run_needs_no_triton(tmp_path):
 def test_the_default_preset_suits_the_device(monkeypatch, gpu, preset, why):
     calls = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
-    monkeypatch.setattr(train, "train", lambda cfg, why: calls.append((cfg.preset, why)))
+    monkeypatch.setattr(train, "train", lambda cfg, why, *_: calls.append((cfg.preset, why)))
     train.main(["--game", "Pong"])
     assert calls == [(preset, why)]
 

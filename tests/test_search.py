@@ -3,8 +3,6 @@
 import importlib.util
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -151,27 +149,33 @@ def test_any_tree_is_consistent_with_its_model(seed):
         assert tree.visits[node, 0] == 1 + tree.visits[parent == node, 0].sum()
 
 
-COMPILE = """
-import triton, torch, mcts_kernel
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+@both
+def test_a_logit_of_minus_infinity_forbids_its_action_in_that_state(kernel):
+    tables, options = random_tables(5), random_options(9, 5)
+    forbidden = torch.rand(20, 5) < 0.5
+    forbidden[torch.arange(20), torch.randint(5, (20,))] = False
+    tables["logits"][forbidden], tables["reward"][forbidden] = -torch.inf, 50
+    tree = search(tables, torch.arange(9), kernel, noise=options["noise"], ties=options["ties"])
+    states = torch.arange(9).repeat(21, 1)
+    for node in range(1, 21):
+        edge = states.gather(0, tree.parent[node, None])[0], tree.action[node]
+        assert not forbidden[edge].any()
+        states[node] = tables["next"][edge]
+    assert tree.depth.max() > 2
+    torch.testing.assert_close(tree.prior.sum(1), torch.ones(21, 9))
 
-tree = mcts_kernel.plant(51, torch.ones(18, 1, dtype=torch.bool), None)
-types = {torch.int64: "*i64", torch.float32: "*fp32", torch.bool: "*i1"}
-signature = {name: types[array.dtype] for name, array in tree._asdict().items()}
-signature |= {"leaf": "i32", "discount": "fp32", "horizon": "i32", "B": "i32"}
-for actions in 4, 18:
-    constants = {"N": 51, "A": actions, "PADDED_N": 64, "PADDED_A": triton.next_power_of_2(actions), "BLOCK": 8}
-    source = ASTSource(mcts_kernel.jitted(), signature | dict.fromkeys(constants, "constexpr"), constants)
-    binary = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 1})
-    assert binary.asm["cubin"].startswith(b"\\x7fELF")
-"""
+
+@both
+@pytest.mark.parametrize("logits", [[0, -500, 0], [-torch.inf] * 3], ids=["unlikely", "a dead end"])
+def test_only_minus_infinity_forbids_and_a_dead_end_can_still_grow(kernel, logits):
+    tree = search(flat_tables(3) | {"logits": [logits]}, [0], kernel, 3, legal=[[False, True, True]])
+    assert tree.action[1, 0] == 1 and tree.action[1:].all() and tree.root_value.isfinite()
 
 
-@needs_triton
-def test_the_kernel_compiles_for_an_h100(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", COMPILE], check=True, env=environment, cwd=Path(mcts_kernel.__file__).parent)
+def test_peeking_changes_no_tree():
+    tables, options = random_tables(3), random_options(30, 3)
+    peeking, blind = (search(tables, torch.arange(30) % 20, False, peek=peek, **options) for peek in (True, False))
+    torch.testing.assert_close(peeking, blind, rtol=0, atol=0)
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ import eval as evaluation
 import train
 from planner import Planner, snapshot
 from speed import Speed
-from tcsr import Model
+from tcsr import BatchNorm, Model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -34,6 +34,7 @@ def exact(emulate):
 def settings(**changes):
     """The paper's architecture and optimiser, small. Every schedule moves within the first few updates."""
     paper = dict(encoder="residual", grey=False, one_hot_actions=False, optimiser="sgd", gradient_scale=0.5, tcsr=True)
+    paper |= dict(batch_norm="per_step")
     quick = dict(steps=160, updates=12, learning_rate=0.01, acting_every=2, target_every=3, sweep_batch=24, unroll=2)
     return tiny(**paper | quick | changes)
 
@@ -59,7 +60,8 @@ def test_a_frozen_paper_network_gives_the_plain_outputs(speed, tolerance, device
         if weight.is_floating_point():
             weight.add_(torch.randn_like(weight), alpha=0.1 if weight.dim() == 1 else 0.005)
     frozen.load(snapshot(model))
-    assert not any("BatchNorm2d" in type(module).__name__ for module in frozen.model.modules())
+    unfolded = [name for name, module in frozen.model.named_modules() if isinstance(module, BatchNorm)]
+    assert unfolded == ["prefix.head.0"]  # it follows no layer
 
     def outputs(net):
         latent, memory, value, logits = net.observe(observation)

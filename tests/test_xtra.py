@@ -412,7 +412,7 @@ def test_the_chain_can_be_sliced_and_its_stages_are_shared(tmp_path, monkeypatch
 def test_no_stage_begins_with_an_earlier_ones_replay_in_memory(tmp_path, monkeypatch, request):
     replays, left_over, make = weakref.WeakSet(), [], Replay.__init__
     monkeypatch.setattr(Replay, "__init__", lambda self, *args: replays.add(self) or make(self, *args))
-    for owner, name in (stages, "check_inputs"), (evaluation, "collect"):
+    for owner, name in (stages, "check_inputs"), (xtra, "collect"):
 
         def begin(*args, original=getattr(owner, name), **options):  # noqa: B008
             left_over.append(len(replays))

@@ -1,0 +1,225 @@
+"""A run from outside: its lock, log, checkpoints and signals, and what it prints. Nothing here is the method."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import statistics
+import sys
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import atari
+import files
+import flags
+import stages
+import terminal
+import xtra
+from config import FIXED, Config, UserError, differences, flag, preset, why_idle
+from planner import Plan
+from run_folder import RunFolder
+from speed import Speed, default_device, hardware, has_fast_bf16
+from tcsr import Model
+
+if TYPE_CHECKING:
+    from train import Trainer
+
+# What a checkpoint keeps of the replay. The rest comes back by playing `action` through the emulator again.
+SAVED = "action", "acted_policy", "priority", *Plan._fields
+SIZES = (  # what to lower when memory runs out
+    "--steps, --window-steps or --frame-size for the replay, --batch-size or the networks' sizes for an update, "
+    "or --sweep-batch, --envs, --eval-episodes or --simulations for a search"
+)
+
+
+def read_command(argv: list[str] | None) -> tuple[Config, str, list[str]]:
+    """The settings that train.py's flags ask for, why they have that preset, and which of them were typed."""
+    given = flags.parse(argv, "cuda" if torch.cuda.is_available() else "cpu")
+    device = given.get("device") or default_device()
+    why = "as asked" if "preset" in given else f"the default on a {'GPU' if device == 'cuda' else 'CPU'}"
+    game = atari.find_game(given["game"]) if "game" in given else ""
+    cfg = preset(given.pop("preset", flags.default_preset(device)), **given | {"game": game, "device": device})
+    for name in given:
+        if reason := why_idle(cfg, name):
+            terminal.warn(f"{flag(name)} has no effect {reason}")
+    return cfg, why, list(given)
+
+
+def run(
+    asked: Config,
+    why: str,
+    typed: Collection[str],
+    make_trainer: Callable[[Config, Speed], Trainer],
+    score: Callable[[Config, Speed, Model], tuple[dict[str, Any], str]],
+) -> dict[str, Any] | None:
+    """Start or continue a run in its folder, and score it when it ends."""
+    folder, speed = RunFolder.of(asked), Speed.choose(asked)
+    folder.check_matches(cfg := folder.as_begun(asked, typed))
+    if result := folder.result():
+        terminal.say(f"{folder.path} is already finished, with a mean score of {result['mean']:.1f}.")
+        return result
+    datasets = stages.check_inputs(cfg)
+
+    with folder.lock():
+        checkpoint = folder.rewind()
+        announce(cfg, asked, why)
+        terminal.say(f"{'Resuming' if checkpoint else 'Writing to'} {folder.path}")
+        trainer = make_trainer(cfg, speed)
+        if checkpoint:
+            with files.reading(folder.checkpoint_file):
+                trainer.restore(checkpoint)
+        else:
+            folder.begin(cfg, datasets, {"hardware": hardware(cfg.device)} | dataclasses.asdict(speed))
+            folder.save(state(trainer))
+        if cfg.tensorboard:
+            folder.open_board()
+
+        with terminal.deferred_signals() as signals:
+            stopped = terminal.stop_after(cfg.time_limit, signals)
+            xtra.label(cfg, speed, stopped)
+            loop(trainer, folder, signals, stopped)
+        terminal.say(f"Trained for {trainer.clock.total / 60:.1f} minutes: {trainer.clock.shares()}.")
+        if signals or trainer.update < cfg.updates:
+            terminal.say(f"Saved at update {trainer.update:,}. The same command carries on from there.")
+            if signals:
+                sys.exit(128 + signals[0])
+            return None
+
+        scores, in_words = score(cfg, speed, trainer.model)
+        result = {"game": cfg.game, "method": cfg.method, "preset": cfg.preset, "seed": cfg.seed}
+        result |= {"env_steps": trainer.steps, "updates": trainer.update, "max_frames": cfg.eval_max_frames}
+        result |= scores | {"seconds": round(trainer.clock.total, 2)}
+        files.write_json(folder.result_file, result)
+    terminal.say(in_words)
+    return result
+
+
+def announce(cfg: Config, asked: Config, why: str) -> None:
+    evaluation = f"{cfg.eval_episodes} games cut at {cfg.eval_max_frames:,} frames"
+    terminal.say(f"Preset {cfg.preset}, {why}: {cfg.method} on {cfg.game}, {cfg.size}, then {evaluation}.")
+    if changed := differences(cfg, asked, FIXED):
+        terminal.say(f"The preset has changed, and the run carries on as it began: {changed}.")
+    if cfg.device == "cuda" and cfg.encoder == "residual" and not has_fast_bf16(cuda=True):
+        terminal.warn("this GPU has no bf16: a full-size run is projected at 8-10 hours on a T4. Try --preset small")
+
+
+def loop(trainer: Trainer, folder: RunFolder, signals: list[int], stopped: Callable[[], bool]) -> None:
+    """Train until the last update, a signal or the time limit, and end with a checkpoint."""
+    cfg, clock = trainer.cfg, trainer.clock
+    with terminal.bar(cfg.updates, "|{bar:8}| {n}/{total} {desc}", initial=trainer.update, desc="updates") as bar:
+        while trainer.update < cfg.updates and not stopped():
+            if cfg.eval_every and trainer.update >= trainer.evaluated + cfg.eval_every:
+                with contextlib.suppress(KeyboardInterrupt):  # after a signal, it is done again on resuming
+                    folder.log(evaluation_line(trainer, signals))
+            elif trainer.advance():
+                if trainer.update % cfg.log_every == 0 or trainer.update == cfg.updates:
+                    line = log_line(trainer)
+                    folder.log(line)
+                    bar.desc = terminal.status(line, clock.left(trainer.update), clock.shares())
+                if trainer.update in cfg.snapshot_updates:
+                    pause(trainer)
+                    files.write_tensors(folder.snapshot_file(trainer.update), trainer.model.state_dict())
+                if trainer.update % cfg.checkpoint_every == 0 and trainer.update < cfg.updates:
+                    folder.save(state(trainer))
+                bar.update()
+    folder.save(state(trainer))
+
+
+# The log.
+
+
+def pause(trainer: Trainer) -> None:
+    """Before anything is written: refuse a NaN, and stop the clock."""
+    check_finite(trainer)
+    trainer.clock.enter("")
+
+
+def check_finite(trainer: Trainer) -> None:
+    """Stop at a NaN, naming its update. Reading the device is too slow to do this after each one."""
+    finite = torch.stack(trainer.figures).isfinite().all(1).tolist() if trainer.figures else []
+    if not all(finite):
+        update = trainer.update - len(finite) + finite.index(False) + 1
+    elif not torch.cat([weight.flatten() for weight in trainer.learner.state_dict().values()]).isfinite().all():
+        update = trainer.update
+    else:
+        return
+    raise UserError(f"NaN or infinity at update {update}; the last good checkpoint is kept")
+
+
+def log_line(trainer: Trainer) -> dict[str, Any]:
+    pause(trainer)
+    line: dict[str, Any] = dict(zip(trainer.figure_names, torch.stack(trainer.figures).mean(0).tolist(), strict=True))
+    trainer.figures, rewarded, first = [], line.pop("rewarded"), trainer.replays[0]
+    line["reward_error"] = line["reward_error"] / rewarded if rewarded else None
+    line["search_depth"] = first.depth[: first.size].mean().item()
+    line["rewards_in_replay"] = int(first.reward.count_nonzero())
+    line |= {"games": len(trainer.scores), "score": statistics.fmean(trainer.scores[-20:]) if trainer.scores else None}
+    return position(trainer) | line | trainer.sources.figures()
+
+
+def evaluation_line(trainer: Trainer, signals: list[int]) -> dict[str, Any]:
+    pause(trainer)
+    cap = min(trainer.cfg.eval_max_frames, 12_000)
+    played = trainer.evaluate(cap, signals)
+    trainer.evaluated = trainer.update
+    scores = {"eval_score" + f"_{game}" * (len(played) > 1): each.mean for game, each in played.items()}
+    return position(trainer) | scores | {"eval_max_frames": cap}
+
+
+def position(trainer: Trainer) -> dict[str, Any]:
+    return {"update": trainer.update, "env_steps": trainer.steps, "seconds": round(trainer.clock.total, 2)}
+
+
+# Checkpoints.
+
+
+def state(trainer: Trainer) -> dict[str, Any]:
+    pause(trainer)
+    state = {
+        "update": trainer.update,
+        "env_steps": trainer.steps,
+        "swept": [replay.swept for replay in trainer.reanalysed],
+        "evaluated": trainer.evaluated,
+        "actions": trainer.model.actions,
+        "learner": trainer.learner.state_dict(),
+        "acting": trainer.acting.weights,
+        "target": trainer.target.weights,
+        "next_target": trainer.next_target,
+        "optimisers": [optimiser.state_dict()["state"] for optimiser in trainer.optimisers],
+        "sources": trainer.sources.state(),
+        "figures": trainer.figures,
+        "seconds": trainer.clock.seconds,
+    }
+    if not trainer.cfg.offline:
+        state |= {"replay": {name: getattr(trainer.replay, name) for name in SAVED}, "checksum": trainer.games.checksum}
+    return state
+
+
+def restore(trainer: Trainer, state: dict[str, Any]) -> None:
+    """Go back to a `state`. The emulator cannot be saved, so it plays the stored actions again."""
+    cfg = trainer.cfg
+    if not cfg.offline:
+        actions = state["replay"]["action"][: state["env_steps"]].view(-1, cfg.envs)
+        # Play a stretch, then store it: after each store, torch's idle threads spin on the emulator's cores.
+        stretches = actions.split(1 + 1000 // cfg.envs)
+        layout = "replaying the games |{bar:8}| {remaining} left"
+        for stretch in terminal.bar(len(stretches), layout, iterable=stretches, leave=False):
+            for action, step in [(action, trainer.games.step(action)) for action in stretch]:
+                trainer.store(action, step)
+        if trainer.games.checksum != state["checksum"]:
+            raise ValueError("its actions no longer give the same frames; has ale-py's version changed?")
+        for name in SAVED:
+            getattr(trainer.replay, name).copy_(state["replay"][name])
+    trainer.sources.restore(state["sources"])
+    for replay, swept in zip(trainer.reanalysed, state["swept"], strict=True):
+        replay.swept = swept
+    trainer.learner.load_state_dict(state["learner"])
+    trainer.acting.load(state["acting"])
+    trainer.target.load(state["target"])
+    trainer.next_target = state["next_target"]
+    for optimiser, saved in zip(trainer.optimisers, state["optimisers"], strict=True):
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": saved})
+    trainer.update, trainer.evaluated, trainer.clock.seconds = state["update"], state["evaluated"], state["seconds"]
+    trainer.figures = [row.to(cfg.device) for row in state["figures"]]
