@@ -17,6 +17,8 @@ from config import Config, UserError
 FRAME_SKIP = 4
 ALL_ACTIONS = len(Action.__members__)
 ROMS = {rom_id_to_name(rom): rom for rom in roms.get_all_rom_ids()}  # MsPacman: ms_pacman
+NAMES = {name.lower(): name for name in ROMS}
+STICKY_ID = re.compile(r"[\w/]+-v[05]\b", re.IGNORECASE)  # Gymnasium gives these sticky actions
 
 
 class Reference(NamedTuple):
@@ -29,59 +31,73 @@ class Reference(NamedTuple):
         return (score - self.random) / (self.human - self.random)
 
 
-REFERENCES = {  # Table 1 of the TCSR paper, then three games of XTRA's Table 3
-    "Alien": Reference(227.8, 7127.7, 563.3, 340.4),
-    "Amidar": Reference(5.8, 1719.5, 139.4, 145.6),
-    "Assault": Reference(222.4, 742.0, 1311.0, 1946.7),
-    "Asterix": Reference(210.0, 8503.3, 9305.2, 12389.3),
-    "BankHeist": Reference(14.2, 753.1, 242.9, 264.7),
-    "BattleZone": Reference(2360.0, 37187.5, 8432.3, 13895.8),
-    "Boxing": Reference(0.1, 12.1, 21.4, 21.8),
-    "Breakout": Reference(1.7, 30.5, 274.2, 300.8),
-    "ChopperCommand": Reference(811.0, 7387.8, 2312.5, 1707.3),
-    "CrazyClimber": Reference(10780.5, 35829.4, 72941.7, 91619.3),
-    "DemonAttack": Reference(152.1, 1971.0, 5591.4, 6043.5),
-    "Freeway": Reference(0.0, 29.6, 3.6, 3.6),
-    "Frostbite": Reference(65.2, 4334.7, 258.0, 253.4),
-    "Gopher": Reference(257.6, 2412.5, 1568.2, 1712.1),
-    "Hero": Reference(1027.0, 30826.4, 8689.8, 10817.0),
-    "Jamesbond": Reference(29.0, 302.8, 255.2, 441.7),
-    "Kangaroo": Reference(52.0, 3035.0, 1415.6, 1541.1),
-    "Krull": Reference(1598.0, 2665.5, 6505.9, 6684.6),
-    "KungFuMaster": Reference(258.5, 22736.3, 20949.0, 22663.9),
-    "MsPacman": Reference(307.3, 6951.6, 1151.6, 1033.6),
-    "Pong": Reference(-20.7, 14.6, 12.7, 17.7),
-    "PrivateEye": Reference(24.9, 69571.3, 100.0, 17.6),
-    "Qbert": Reference(163.9, 13455.0, 6006.4, 7192.1),
-    "RoadRunner": Reference(11.5, 7845.0, 14213.5, 15862.5),
-    "Seaquest": Reference(68.4, 42054.7, 1017.4, 690.4),
-    "UpNDown": Reference(533.4, 11693.2, 5010.5, 8081.5),
-    "Centipede": Reference(2090.9, 12017.0),
-    "Phoenix": Reference(761.4, 7242.6),
-    "WizardOfWor": Reference(563.5, 4756.5),
+PUBLISHED = "random", "human", "SimPLe", "CURL", "DrQ", "SPR", "EfficientZero", "EfficientZero, rerun", "TCSR"
+TABLE_1 = {  # of the TCSR paper, with those columns
+    "Alien": (227.8, 7127.7, 616.9, 558.2, 771.2, 801.5, 808.5, 563.3, 340.4),
+    "Amidar": (5.8, 1719.5, 88, 142.1, 102.8, 176.3, 148.6, 139.4, 145.6),
+    "Assault": (222.4, 742, 527.2, 600.6, 452.4, 571, 1263.1, 1311, 1946.7),
+    "Asterix": (210, 8503.3, 1128.3, 734.5, 603.5, 977.8, 25557.8, 9305.2, 12389.3),
+    "BankHeist": (14.2, 753.1, 34.2, 131.6, 168.9, 380.9, 351, 242.9, 264.7),
+    "BattleZone": (2360, 37187.5, 5184.4, 14870, 12954, 16651, 13871.2, 8432.3, 13895.8),
+    "Boxing": (0.1, 12.1, 9.1, 1.2, 6, 35.8, 52.7, 21.4, 21.8),
+    "Breakout": (1.7, 30.5, 16.4, 4.9, 16.1, 17.1, 414.1, 274.2, 300.8),
+    "ChopperCommand": (811, 7387.8, 1246.9, 1058.5, 780.3, 974.8, 1117.3, 2312.5, 1707.3),
+    "CrazyClimber": (10780.5, 35829.4, 62583.6, 12146.5, 20516.5, 42923.6, 83940.2, 72941.7, 91619.3),
+    "DemonAttack": (152.1, 1971, 208.1, 817.6, 1113.4, 545.2, 13003.9, 5591.4, 6043.5),
+    "Freeway": (0, 29.6, 20.3, 26.7, 9.8, 24.4, 21.8, 3.6, 3.6),
+    "Frostbite": (65.2, 4334.7, 254.7, 1181.3, 331.1, 1821.5, 296.3, 258, 253.4),
+    "Gopher": (257.6, 2412.5, 771, 669.3, 636.3, 715.2, 3260.3, 1568.2, 1712.1),
+    "Hero": (1027, 30826.4, 2656.6, 6279.3, 3736.3, 7019.2, 9315.9, 8689.8, 10817),
+    "Jamesbond": (29, 302.8, 125.3, 471, 236, 365.4, 517, 255.2, 441.7),
+    "Kangaroo": (52, 3035, 323.1, 872.5, 940.6, 3276.4, 724.1, 1415.6, 1541.1),
+    "Krull": (1598, 2665.5, 4539.9, 4229.6, 4018.1, 3688.9, 5663.3, 6505.9, 6684.6),
+    "KungFuMaster": (258.5, 22736.3, 17257.2, 14307.8, 9111, 13192.7, 30944.8, 20949, 22663.9),
+    "MsPacman": (307.3, 6951.6, 1480, 1465.5, 960.5, 1313.2, 1281.2, 1151.6, 1033.6),
+    "Pong": (-20.7, 14.6, 12.8, -16.5, -8.5, -5.9, 20.1, 12.7, 17.7),
+    "PrivateEye": (24.9, 69571.3, 58.3, 218.4, -13.6, 124, 96.7, 100, 17.6),
+    "Qbert": (163.9, 13455, 1288.8, 1042.4, 854.4, 669.1, 13781.9, 6006.4, 7192.1),
+    "RoadRunner": (11.5, 7845, 5640.6, 5661, 8895.1, 14220.5, 17751.3, 14213.5, 15862.5),
+    "Seaquest": (68.4, 42054.7, 683.3, 384.5, 301.2, 583.1, 1100.2, 1017.4, 690.4),
+    "UpNDown": (533.4, 11693.2, 3350.3, 2955.2, 3180.8, 28138.5, 17264.2, 5010.5, 8081.5),
 }
-XTRA_SCORES = {  # the means of XTRA's Table 3
-    "Alien": 954.75,
-    "Amidar": 90.16,
-    "Assault": 1294.55,
-    "BankHeist": 304.88,
-    "Carnival": 3860.94,
-    "Centipede": 5681.39,
-    "DemonAttack": 14140.88,
-    "MsPacman": 1459.69,
-    "Phoenix": 14579.75,
-    "WizardOfWor": 985.0,
+TABLE_3 = {  # of the XTRA paper: five seeds
+    "Alien": (569.69, 807.5, 814.06, 1388.12, 1194.38),
+    "Amidar": (93, 104.34, 76.47, 97.38, 79.59),
+    "Assault": (1450.19, 1356.53, 1236.19, 1215.12, 1214.72),
+    "BankHeist": (303.12, 316.56, 270.62, 270, 364.06),
+    "Carnival": (3865.31, 4867.5, 4155.62, 2601.88, 3814.38),
+    "Centipede": (7596.38, 6179.25, 5380.41, 5300.03, 3950.88),
+    "DemonAttack": (10470.78, 8051.25, 27574.06, 8117.81, 16490.47),
+    "MsPacman": (1109.69, 1960, 1865.94, 1228.44, 1134.38),
+    "Phoenix": (20875.94, 10988.44, 10521.88, 15803.44, 14709.06),
+    "WizardOfWor": (1275, 687.5, 1056.25, 990.62, 915.62),
 }
+REFERENCES = {game: Reference(*map(float, (*row[:2], *row[-2:]))) for game, row in TABLE_1.items()}
+REFERENCES |= {"Centipede": Reference(2090.9, 12017.0), "Phoenix": Reference(761.4, 7242.6)}  # from Table 3
+REFERENCES |= {"WizardOfWor": Reference(563.5, 4756.5)}
+XTRA_SCORES = {game: round(sum(seeds) / len(seeds), 2) for game, seeds in TABLE_3.items()}
+
+# XTRA's Table 5. A shooter or a maze game pretrains on the other four, and any other game on the diverse ones.
+SHOOTERS = "Assault", "Carnival", "Centipede", "DemonAttack", "Phoenix"
+MAZES = "Alien", "Amidar", "BankHeist", "MsPacman", "WizardOfWor"
+DIVERSE = "Carnival", "Centipede", "Phoenix", "Pooyan", "Riverraid", "VideoPinball", "WizardOfWor", "YarsRevenge"
+
+
+def usual_sources(game: str) -> tuple[str, ...]:
+    group = SHOOTERS if game in SHOOTERS else MAZES if game in MAZES else DIVERSE
+    return tuple(other for other in group if other != game)
+
+
+def spelling(text: str) -> str:
+    """`mspacman` for any way of writing it: `ms_pacman`, `ALE/MsPacman-v5`, `MsPacmanNoFrameskip-v4`..."""
+    return re.sub(r"^ale/|(noframeskip|deterministic)?-v\d+$|[\W_]", "", text.strip().lower())
 
 
 def find_game(text: str) -> str:
-    """`MsPacman` for any way of writing it: `ms_pacman`, `ALE/MsPacman-v5`, `MsPacmanNoFrameskip-v4`..."""
-    bare = re.sub(r"^ale/|(noframeskip|deterministic)?-v\d+$", "", text.strip().lower())
-    key, names = re.sub(r"[\W_]", "", bare), {name.lower(): name for name in ROMS}
-    if key not in names:
-        nearest = difflib.get_close_matches(key, names, n=1, cutoff=0)[0]
-        raise UserError(f"unknown game {text!r}: the nearest is {names[nearest]}")
-    name = names[key]
+    """The game's own name, such as `MsPacman`."""
+    if not (name := NAMES.get(spelling(text))):
+        nearest = difflib.get_close_matches(spelling(text), NAMES, n=1, cutoff=0)[0]
+        raise UserError(f"unknown game {text!r}: the nearest is {NAMES[nearest]}")
     rom = roms.get_rom_path(ROMS[name])
     if rom is None or ALEInterface.isSupportedROM(rom) is None:  # loading it would end the process
         raise UserError(f"the emulator cannot play {name} with one player")
@@ -140,7 +156,7 @@ class Games:
             grayscale=cfg.grey and not screen,
             frameskip=FRAME_SKIP,
             noop_max=30,
-            repeat_action_probability=0.0,
+            repeat_action_probability=cfg.sticky_actions,
             stack_num=1,  # its own stacks begin with black frames
             use_fire_reset=False,
             reward_clipping=False,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -223,6 +224,10 @@ class Config:
 
     batch_norm: str = learning("per_step", "normalise each unrolled step apart, or all as one batch",
                                ("per_step", "pooled"), before="pooled")
+    sticky_actions: float = playing(0.0, "the chance that a frame repeats the action before", (0, 1))
+    experiment: str = everyday("", "put the run under runs/NAME/, in a folder named for its settings", free=True,
+                               unless="out")
+    start_from: str = learning("", "begin a new run from this run's weights", affects="fine-tuning")
     # New settings go here, last: a Config can be made by position.
     # fmt: on
 
@@ -239,6 +244,8 @@ class Config:
         for name, needed in NEEDS.items():
             if getattr(self, name) != FIELDS[name].default and not getattr(self, needed):
                 raise UserError(f"{flag(name)} is only for use with {flag(needed)}")
+        if os.path.isabs(self.experiment) or ".." in self.experiment.strip().split("/"):
+            raise UserError(f"--experiment names a folder inside runs/, and cannot be {self.experiment!r}: use --out")
         if self.xtra + self.as_source + bool(self.offline) > 1:
             raise UserError("--xtra, --as-source and --offline are different stages: choose one")
 
@@ -299,7 +306,7 @@ class Config:
     @property
     def unsearched_steps(self) -> int:
         """A pretrained agent has something better than random play to begin with."""
-        return 0 if self.xtra or self.offline else self.random_steps
+        return 0 if self.xtra or self.offline or self.start_from else self.random_steps
 
     @property
     def collect_updates(self) -> int:  # 100,000
@@ -400,11 +407,19 @@ def in_words(value: Any) -> str:
     return (" ".join(value) if isinstance(value, tuple) else str(value)) or "unset"
 
 
+def as_typed(name: str, value: Any) -> str:
+    """A setting in few words: `tcsr-weight=5`, `no-mix-sources`."""
+    if isinstance(value, bool):
+        return ("" if value else "no-") + flag(name)[2:]
+    text = "+".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+    return f"{flag(name)[2:]}={text.removesuffix('.0') if isinstance(value, float) else text}"
+
+
 def with_paths(cfg: Config, change: Callable[[str], str]) -> Config:
     """The settings with `change` made to every path that the run reads from."""
     offline, teachers = tuple(map(change, cfg.offline)), tuple(map(change, cfg.teachers))
-    pretrained = cfg.pretrained and change(cfg.pretrained)
-    return dataclasses.replace(cfg, offline=offline, teachers=teachers, pretrained=pretrained)
+    pretrained, start_from = (path and change(path) for path in (cfg.pretrained, cfg.start_from))
+    return dataclasses.replace(cfg, offline=offline, teachers=teachers, pretrained=pretrained, start_from=start_from)
 
 
 def preset(name: str, **changes: Any) -> Config:

@@ -117,7 +117,7 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     parser.add_setting(config.FIELDS["eval_max_frames"], "--max-frames", "the run's")
     parser.add_setting(config.FIELDS["device"], default="cuda if there is one")
     parser.add_setting(config.FIELDS["search"], default="auto")
-    for name in "precision", "compile", "dataset_steps", "dataset_games":
+    for name in "seed", "sticky_actions", "precision", "compile", "dataset_steps", "dataset_games":
         parser.add_setting(config.FIELDS[name], default="the run's")
     given = {"search": "auto"} | parser.given(argv)
     for name, needed in ("at", ("dream", "tree")), *((name, ("collect",)) for name in config.affecting("dataset")):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -14,7 +15,8 @@ from files import writing
 
 matplotlib.rcParams["text.parse_math"] = False  # a folder's name may hold dollar signs
 
-Curve = tuple[str, list[dict[str, Any]]]  # a run's method, and its log
+Log = list[dict[str, Any]]
+Curve = tuple[str, Log]  # a run's variant, and its log
 
 
 def check_file(name: str, kinds: list[str] | None = None) -> Path:
@@ -32,37 +34,70 @@ def save(figure: Figure, path: Path) -> None:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=100)
 
 
-def series(log: list[dict[str, Any]], key: str) -> tuple[list[float], list[float]]:
+def series(log: Log, key: str) -> tuple[list[float], list[float]]:
     lines = [line for line in log if line.get(key) is not None]
     return [line["update"] for line in lines], [line[key] for line in lines]
 
 
-def chart(curves: dict[str, list[Curve]], gains: dict[str, dict[str, float]]) -> Figure:
-    """A panel for each title in `curves` and in `gains`, and for the task weights of runs that have them."""
-    weighted = {title: [log for _, log in runs if log and sources(log)] for title, runs in curves.items()}
-    weighted = {title: logs for title, logs in weighted.items() if logs}
-    count = len(curves) + len(gains) + len(weighted)
+def band(axes: Axes, logs: list[Log], key: str, colour: str, label: str, along: str, style: str = "-") -> None:
+    """The mean of `key` over the runs, shaded from the least to the greatest, wherever all of them have logged it."""
+    runs = [{line[along]: line[key] for line in log if line.get(key) is not None} for log in logs]
+    runs = [run for run in runs if run]
+    places = sorted({x for run in runs for x in run if all(min(other) <= x <= max(other) for other in runs)})
+    if places:
+        values = np.array([np.interp(places, list(run), list(run.values())) for run in runs])
+        axes.plot(places, values.mean(0), style if len(places) > 1 else "o", color=colour, markersize=3, label=label)
+        axes.fill_between(places, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
+
+
+def learning_curves(axes: Axes, title: str, runs: list[Curve], metric: str, colours: dict[str, str]) -> None:
+    for name in sorted({name for name, _ in runs}):
+        logs = [log for its_name, log in runs if its_name == name]
+        band(axes, logs, metric, colours[name], name, "env_steps")
+        if metric == "score":
+            band(axes, logs, "eval_score", colours[name], name, "env_steps", style="o:")
+            final = np.array([log[-1]["final_score"] for log in logs if log and "final_score" in log[-1]])
+            if len(final):  # side by side, just past the last step
+                ends = [logs[0][-1]["env_steps"] * (1.03 + 0.02 * list(colours).index(name))] * 3
+                ups = final.min(), final.mean(), final.max()
+                axes.plot(ends, ups, "D-", markevery=[1], color=colours[name], label=name)
+    if not any(line.get(metric) is not None for _, log in runs for line in log):
+        why = "no training game ended in so few steps" if metric == "score" else f"these runs logged no {metric}"
+        axes.text(0.5, 0.3, f"No curve: {why}", ha="center", fontsize=8, transform=axes.transAxes)
+    axes.set_xlim(left=0)
+    finish(axes, title, "training score; ◆ final evaluation" if metric == "score" else metric, "agent steps")
+
+
+def chart(
+    curves: dict[str, list[Curve]], gains: dict[str, dict[str, float]], metric: str = "score", stages: Any = None
+) -> Figure:
+    """A panel for each title in `curves`, `gains` and `stages`, and for the task weights of runs that have them."""
+    weighted: dict[str, list[Log]] = {}
+    for title, runs in curves.items():
+        for name, log in (run for run in runs if sources(run[1])):
+            weighted.setdefault(f"{name} on {title}", []).append(log)
+    count = len(curves) + len(gains) + len(weighted) + len(stages or {})
     columns = min(count, max(3, math.ceil(count**0.5)))
     rows = math.ceil(count / columns)
     figure = Figure((4.4 * columns, 3.3 * rows), layout="constrained")
     panels = (figure.add_subplot(rows, columns, i + 1) for i in range(count))
-    methods = sorted({method for runs in curves.values() for method, _ in runs})
+    colours = {name: f"C{i}" for i, name in enumerate(sorted({name for runs in curves.values() for name, _ in runs}))}
 
     for title, runs in curves.items():
+        learning_curves(next(panels), title, runs, metric, colours)
+    for title, logs in weighted.items():  # XTRA's Figure 9
         axes = next(panels)
-        for method, log in runs:
-            colour = f"C{methods.index(method)}"
-            axes.plot(*series(log, "score"), color=colour, linewidth=1.2, label=method)
-            axes.plot(*series(log, "eval_score"), "o", color=colour, markersize=3)
-        finish(axes, title, "score of the last 20 training games")
-    for title, logs in weighted.items():
-        axes, games = next(panels), sorted({game for log in logs for game in sources(log)})
-        for log in logs:
-            for game in sources(log):
-                colour = f"C{len(methods) + games.index(game)}"
-                axes.step(*series(log, "eta_" + game), color=colour, linewidth=1.2, alpha=0.8, label=game)
+        for i, game in enumerate(sorted({game for log in logs for game in sources(log)})):
+            band(axes, logs, "eta_" + game, f"C{len(colours) + i}", game, "update")
         axes.set_ylim(-0.05, 1.05)
         finish(axes, title, "task weight η")
+    for title, scores in sorted((stages or {}).items()):  # XTRA's Figure 10
+        axes, kinds = next(panels), [kind for kind in ("source", "teacher", "multigame", "student") if kind in scores]
+        for kind in kinds:
+            axes.bar(kind, np.mean(scores[kind]), color="lightgrey")
+            axes.plot([kind] * len(scores[kind]), scores[kind], "k.")
+        axes.set_title(title, fontsize=9)
+        axes.set_ylabel("final score; a dot for each run")
     for title, gain in gains.items():  # TCSR's Figure 2
         axes, games = next(panels), sorted(gain, key=gain.__getitem__)
         axes.bar(games, [gain[game] for game in games], color=["C2" if gain[game] > 0 else "C3" for game in games])
@@ -74,14 +109,15 @@ def chart(curves: dict[str, list[Curve]], gains: dict[str, dict[str, float]]) ->
     return figure
 
 
-def sources(log: list[dict[str, Any]]) -> list[str]:
+def sources(log: Log) -> list[str]:
     return sorted({key.removeprefix("eta_") for line in log for key in line if key.startswith("eta_")})
 
 
-def finish(axes: Axes, title: str, quantity: str) -> None:
-    """Label a panel of curves: one line per run, and one entry in the legend for all the seeds."""
+def finish(axes: Axes, title: str, quantity: str, along: str = "update") -> None:
+    """Label a panel of curves: one entry in the legend for each name."""
     axes.set_title(title, fontsize=9)
-    axes.set(xlabel="update", ylabel=quantity)
+    axes.set(xlabel=along, ylabel=quantity)
     axes.locator_params("x", nbins=5)  # more would run into each other
     lines = {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    axes.legend(lines.values(), lines.keys(), fontsize=8)
+    if lines:
+        axes.legend(lines.values(), lines.keys(), fontsize=8, loc="upper left" if "score" in quantity else "best")

@@ -1,5 +1,7 @@
 """From runs to the papers' table: scores per game, then human-normalised aggregates with their intervals."""
 
+import csv
+import io
 import json
 import math
 import os
@@ -11,11 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import atari
 import config
+import files
 import flags
 import terminal
 from atari import REFERENCES, XTRA_SCORES
-from config import UserError
+from config import UserError, as_typed
 from files import reading
 from run_folder import RunFolder
 
@@ -55,16 +59,25 @@ AGGREGATES: dict[str, Callable[[Scores], np.ndarray]] = {
 }
 
 
+def estimates(statistics: dict[str, Callable[[Scores], np.ndarray]], scores: Scores) -> dict[str, dict[str, Any]]:
+    """Statistics and their 95% intervals by the stratified bootstrap, which redraws each game's runs apart."""
+    random, spread = np.random.default_rng(0), max(map(len, scores)) > 1
+    values = defaultdict(list)
+    for _ in range(RESAMPLES // 500 if spread else 0):
+        draws = [random.choice(runs, (500, len(runs))) for runs in scores]
+        for name, statistic in statistics.items():
+            values[name].append(statistic(draws))
+    ends = {name: np.percentile(values[name], [2.5, 97.5]).tolist() if spread else [None] * 2 for name in statistics}
+    return {name: {"value": float(statistics[name](scores)), "low": a, "high": b} for name, (a, b) in ends.items()}
+
+
 def estimate(statistic: Callable[[Scores], np.ndarray], scores: Scores) -> dict[str, float | None]:
-    """A statistic and its 95% interval by the stratified bootstrap, which redraws each game's runs apart."""
-    low = high = None
-    if max(map(len, scores)) > 1:
-        random = np.random.default_rng(0)
-        blocks = [
-            statistic([random.choice(runs, (100, len(runs))) for runs in scores]) for _ in range(RESAMPLES // 100)
-        ]
-        low, high = np.percentile(blocks, [2.5, 97.5]).tolist()
-    return {"value": float(statistic(scores)), "low": low, "high": high}
+    return estimates({"": statistic}, scores)[""]
+
+
+def difference(statistic: Callable[[Scores], np.ndarray]) -> Callable[[Scores], np.ndarray]:
+    """X's statistic less Y's, for `scores` as in `improvement`."""
+    return lambda scores: statistic(scores[: len(scores) // 2]) - statistic(scores[len(scores) // 2 :])
 
 
 # Finding the runs.
@@ -85,9 +98,10 @@ class Protocol(NamedTuple):
 class Run(NamedTuple):
     folder: RunFolder
     mean: float
+    variant: tuple[str, ...] = ()  # its differences from the preset, in words
 
 
-Table = dict[str, dict[str, dict[int, Run]]]  # method, game, seed
+Table = dict[str, dict[str, dict[int, Run]]]  # the variant's name, game, seed
 
 
 def find_runs(paths: list[str]) -> list[RunFolder]:
@@ -105,29 +119,47 @@ def find_runs(paths: list[str]) -> list[RunFolder]:
     return list(found.values())
 
 
+def read(folder: RunFolder, result: dict[str, Any]) -> tuple[Protocol, str, str, int, float]:
+    """A result's protocol, method, game and seed, and the mean of its scores."""
+    with reading(folder.result_file):
+        method, game, mean = str(result["method"]).strip().lower(), str(result["game"]), result["mean"]
+        if not math.isfinite(mean):
+            raise ValueError(f"its mean is {mean}")
+        actual = float(np.mean(result.get("scores", mean)))
+        protocol = Protocol(str(result["preset"]), *(int(result[name]) for name in Protocol._fields[1:]))
+        return protocol, method, atari.NAMES.get(atari.spelling(game), game), int(result["seed"]), actual
+
+
 def gather(folders: list[RunFolder]) -> tuple[dict[Protocol, Table], list[str]]:
     """The benchmark's runs by protocol, and a note on each run that is left out."""
-    tables: dict[Protocol, Table] = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
+    pools: dict[tuple[Protocol, str], dict[tuple[str, ...], Any]] = defaultdict(lambda: defaultdict(dict))
     notes = []
     for folder in folders:
-        if folder.config_file.exists():
-            folder.description()  # refuses a newer format
+        if folder.is_foreign():
+            notes.append(f"Not counted, as its config.json is not a run's: {folder.path}")
+            continue
         if not (result := folder.result()):
             notes.append(f"Unfinished: {folder.path}")
             continue
-        with reading(folder.result_file):
-            method, game, seed = str(result["method"]), str(result["game"]), int(result["seed"])
-            protocol = Protocol(str(result["preset"]), *(int(result[name]) for name in Protocol._fields[1:]))
-            if not math.isfinite(result["mean"]):
-                raise ValueError(f"its mean is {result['mean']}")
+        protocol, method, game, seed, mean = read(folder, result)
+        if not math.isclose(mean, result["mean"], rel_tol=1e-3, abs_tol=0.051):  # it may have been rounded
+            notes.append(f"Not counted, as its mean is {result['mean']:g} but its scores' is {mean:g}: {folder.path}")
+            continue
         if method in STAGES:
             notes.append(f"A {method} run, so not counted: {folder.path}")
-        elif seed in (seeds := tables[protocol][method][game]):
+            continue
+        variant = tuple(as_typed(*change) for change in folder.variant().items())
+        run = Run(folder, result["mean"], variant)
+        if (first := pools[protocol, method][variant].setdefault(game, {}).setdefault(seed, run)) is not run:
             notes.append(
-                f"Repeated, so not counted: {folder.path} has the method, game and seed of {seeds[seed][0].path}"
+                f"Repeated, so not counted: {folder.path} has the settings, game and seed of {first.folder.path}"
             )
-        else:
-            seeds[seed] = Run(folder, result["mean"])
+
+    tables: dict[Protocol, Table] = defaultdict(dict)
+    for (protocol, method), variants in pools.items():  # each is named by what sets it apart from its method's others
+        common = set.intersection(*map(set, variants))
+        for variant, games in variants.items():
+            tables[protocol][" ".join([method, *(word for word in variant if word not in common)])] = games
     return tables, notes
 
 
@@ -143,15 +175,26 @@ def normalised(games: dict[str, dict[int, Run]]) -> dict[str, np.ndarray]:
     }
 
 
+def shared_games(table: Table) -> list[str]:
+    """The games with a human score that every variant has played, if it has played any."""
+    played = [games.keys() & REFERENCES for games in table.values()]
+    return sorted(set.intersection(*filter(None, played))) if any(played) else []
+
+
 def aggregates(table: Table) -> dict[str, dict[str, Any]]:
-    scores = {method: list(normalised(table[method]).values()) for method in sorted(table)}
-    return {m: {name: estimate(f, each) for name, f in AGGREGATES.items()} for m, each in scores.items() if each}
+    """Each variant's, over the games that all share. If they share none, over its own."""
+    shared, scores = shared_games(table), {name: normalised(table[name]) for name in sorted(table)}
+    return {name: estimates(AGGREGATES, [s[game] for game in shared or s]) for name, s in scores.items() if s}
 
 
-def pairs(table: Table) -> list[tuple[str, str, list[str]]]:
-    """Each two methods, the plainer one second, and the games that both have played."""
-    both = [(x, y, sorted(table[x].keys() & table[y].keys())) for x in sorted(table) for y in sorted(table) if x > y]
-    return [pair for pair in both if pair[2]]
+def pairs(table: Table, baseline: str = "") -> list[tuple[str, str, list[str]]]:
+    """What to compare, the plainer one second, and the games that both have played.
+
+    Each variant is compared with the baseline and with its method's plain variant, and each method with the others.
+    """
+    names = sorted(table, key=lambda name: (name != baseline, " " in name, name))
+    wanted = [(x, y) for i, x in enumerate(names) for y in names[:i] if " " not in x or y in (names[0], x.split()[0])]
+    return [(x, y, both) for x, y in wanted if (both := sorted(table[x].keys() & table[y].keys()))]
 
 
 # Showing them.
@@ -166,87 +209,151 @@ def with_interval(figure: dict[str, Any]) -> str:
     return ("{value:.3f}" if figure["low"] is None else "{value:.3f} [{low:.3f}, {high:.3f}]").format(**figure)
 
 
-def describe(table: Table) -> str:
-    methods = sorted(table)
-    rows = [
-        ["game", *(f"{method} (runs)" for method in methods), "random", "human", "EfficientZero*", "TCSR*", "XTRA*"]
-    ]
+def describe(table: Table, baseline: str = "") -> str:
+    names, shared = sorted(table), shared_games(table)
+    rows = [["game", *(f"{name} (runs)" for name in names), *(name + "*" for name in (*atari.PUBLISHED, "XTRA"))]]
     for game in sorted({game for games in table.values() for game in games}):
-        ours = [f"{raw(seeds).mean():.1f} ({len(seeds)})" if (seeds := table[m].get(game)) else "-" for m in methods]
-        published = *REFERENCES.get(game, [None] * 4), XTRA_SCORES.get(game)
-        rows.append([game, *ours, *("-" if score is None else f"{score:.1f}" for score in published)])
+        ours = [f"{raw(seeds).mean():.1f} ({len(seeds)})" if (seeds := table[m].get(game)) else "-" for m in names]
+        known = atari.TABLE_1.get(game) or (*REFERENCES.get(game, [None] * 4), *[None] * 5)
+        rows.append([game, *ours, *("-" if x is None else f"{x:.1f}" for x in (*known, XTRA_SCORES.get(game)))])
     lines = [in_columns(rows), "* as published, at full size", ""]
 
     rows = [["human-normalised [95%]", "games", "mean", "median", "IQM", "optimality gap"]]
-    for method, figures in aggregates(table).items():
-        rows.append([method, str(len(normalised(table[method]))), *map(with_interval, figures.values())])
+    for name, figures in aggregates(table).items():
+        rows.append([name, str(len(shared or normalised(table[name]))), *map(with_interval, figures.values())])
     lines += [in_columns(rows), ""]
-    for x, y, games in pairs(table):
-        chance = estimate(improvement, [raw(table[method][game]) for method in (x, y) for game in games])
-        lines.append(f"Probability that {x} improves on {y}: {with_interval(chance)}, over {len(games)} game(s)")
-    return "\n".join(lines)
+
+    rows, chances = [["difference [95%]", "games", "mean", "IQM"]], []
+    for x, y, both in pairs(table, baseline):
+        chance = estimate(improvement, [raw(table[name][game]) for name in (x, y) for game in both])
+        chances.append(f"Probability that {x} improves on {y}: {with_interval(chance)}, over {len(both)} game(s)")
+        if games := [game for game in both if game in (shared or REFERENCES)]:
+            scores = [each[game] for each in (normalised(table[x]), normalised(table[y])) for game in games]
+            figures = estimates({name: difference(AGGREGATES[name]) for name in ("mean", "iqm")}, scores)
+            rows.append([f"{x} minus {y}", str(len(games)), *map(with_interval, figures.values())])
+    return "\n".join(lines + [in_columns(rows), ""] * (len(rows) > 1) + chances)
+
+
+def as_csv(tables: dict[Protocol, Table]) -> str:
+    """XTRA's Table 3: each seed's score, a row for each variant and game."""
+    cells = {(p, name, game): runs for p in tables for name in tables[p] for game, runs in tables[p][name].items()}
+    seeds = sorted(set().union(*cells.values()))
+    rows: list[list[Any]] = [["method", "game", *(f"seed{seed}" for seed in seeds), "mean", "median", "std"]]
+    rows[0] += ["random", "human", "normalised", *Protocol._fields]
+    for (protocol, name, game), runs in sorted(cells.items()):
+        scores, known = raw(runs), REFERENCES.get(game)
+        row = [name, game, *(runs[seed].mean if seed in runs else None for seed in seeds)]
+        row += [scores.mean(), np.median(scores), scores.std()]
+        row += [*((*known[:2], known.normalise(scores.mean())) if known else [None] * 3), *protocol]
+        rows.append(["'" + x if isinstance(x, str) and x[:1] in "=+-@" else x for x in row])  # text, not a formula
+    csv.writer(text := io.StringIO()).writerows(rows)
+    return text.getvalue()
 
 
 def gaps(table: Table) -> list[str]:
-    """What each method's aggregates leave out."""
+    """What each variant is, and what its aggregates leave out."""
     notes = []
-    for method, games in sorted(table.items()):
+    if len(table) > 1 and (shared := shared_games(table)):
+        notes.append(f"Aggregates are over the {len(shared)} game(s) that all share: {', '.join(shared)}")
+    elif len(table) > 1:
+        notes.append("No game is shared by all, so each aggregate is over its own games, and they cannot be compared")
+    for name, games in sorted(table.items()):
+        any_run = next(run for seeds in games.values() for run in seeds.values())
         lists = {
-            "lacks these of the 26 games": [game for game in BENCHMARK if game not in games],
-            "has one run, and so no spread for an interval, on": [game for game in games if len(games[game]) == 1],
-            "has no human score to normalise by on": [game for game in games if game not in REFERENCES],
+            "differs from the preset in": set(any_run.variant),
+            "lacks these of the 26 games": {game for game in BENCHMARK if game not in games},
+            "has one run, and so no spread for an interval, on": {game for game in games if len(games[game]) == 1},
+            "has no human score to normalise by on": {game for game in games if game not in REFERENCES},
         }
-        notes += [f"{method} {text}: {', '.join(sorted(names))}" for text, names in lists.items() if names]
+        notes += [f"{name} {text}: {', '.join(sorted(items))}" for text, items in lists.items() if items]
     return notes
 
 
-def plot(tables: dict[Protocol, Table], path: Path) -> None:
+def stage_scores(folders: list[RunFolder]) -> dict[str, dict[str, list[float]]]:
+    """For XTRA's Figure 10: each game's scores by its teachers, students and multi-game baselines."""
+    scores: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for folder in (folder for folder in folders if not folder.is_foreign()):
+        if (result := folder.result()) and result["method"] in STAGES:
+            for game, mean in result.get("means", {result["game"]: result["mean"]}).items():
+                scores[f"{game}\n{result['preset']}, cap {result['max_frames']:,}"][result["method"]].append(mean)
+    return scores
+
+
+def plot(
+    tables: dict[Protocol, Table], path: Path, metric: str = "score", baseline: str = "", stages: Any = None
+) -> None:
     import plots
 
     curves: dict[str, list[plots.Curve]] = defaultdict(list)
     gains = {}
     for protocol, table in sorted(tables.items()):
         caption = "\n{}, {:,} steps, {:,} updates, cap {:,}".format(*protocol)
-        for method, games in sorted(table.items()):
+        for name, games in sorted(table.items()):
             for game, seeds in games.items():
-                for folder, _ in seeds.values():
-                    if folder.log_file.exists():
-                        curves[game + caption].append((method, folder.lines()))
-        for x, y, both in pairs(table):
+                for run in (run for run in seeds.values() if run.folder.log_file.exists()):
+                    final = {"env_steps": protocol.env_steps, "update": protocol.updates, "final_score": run.mean}
+                    curves[game + caption].append((name, [*run.folder.lines(), final]))
+        for x, y, both in pairs(table, baseline):
             a, b = normalised(table[x]), normalised(table[y])
             if gain := {game: float(a[game].mean() - b[game].mean()) for game in both if game in a}:
                 gains[f"{x} minus {y}{caption}"] = gain
-    if not curves and not gains:
+    logged = {key for runs in curves.values() for _, log in runs for line in log for key in line}
+    if metric != "score" and metric not in logged:
+        raise UserError(f"no run has logged {metric!r}: choose among {', '.join(sorted(logged)) or 'none'}")
+    if not curves and not gains and not stages:
         raise UserError("there is nothing to plot: these runs have no metrics.jsonl, and no two methods share a game")
-    plots.save(plots.chart(dict(sorted(curves.items())), gains), path)
+    plots.save(plots.chart(dict(sorted(curves.items())), gains, metric, stages), path)
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = flags.Parser(__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUNS", help="run folders, or folders that hold them")
     parser.add_argument("--json", action="store_true", help="print the aggregates of one protocol as JSON")
-    parser.add_argument("--plot", metavar="FILE", help="draw learning curves, gains per game and task weights")
+    parser.add_argument("--csv", metavar="FILE", nargs="?", const="", help="write, or else print, each seed's score")
+    parser.add_argument("--plot", metavar="FILE", help="draw learning curves, gains per game, and XTRA's figures")
+    parser.add_argument("--metric", metavar="KEY", help="the key of the log that --plot's curves show [score]")
+    parser.add_argument("--baseline", metavar="NAME", help="the variant that others are set against [the plainest]")
     filters = {"preset": "--preset", "steps": "--steps", "updates": "--updates", "eval_max_frames": "--max-frames"}
     for name, flag in filters.items():
         parser.add_setting(config.FIELDS[name], flag, help="take only the runs with this")
     with terminal.plain_errors():
         given = parser.given(argv)
-        tables, notes = gather(find_runs(given["runs"]))
-        tables = {p: t for p, t in tables.items() if p == tuple(map(given.get, filters, p))}
-        if not tables:
+        tables, notes = gather(folders := find_runs(given["runs"]))
+        wanted = {place: given[name] for place, name in enumerate(filters) if name in given}  # a protocol's fields
+        tables = {p: table for p, table in tables.items() if all(p[place] == wanted[place] for place in wanted)}
+        stages = stage_scores(folders) if "plot" in given and not wanted else {}
+        baseline = given.get("baseline", "").strip()
+        if not tables and not stages:
             raise UserError("; ".join([f"found no finished run to report in {', '.join(given['runs'])}", *notes[:3]]))
         if "json" in given and len(tables) > 1:
             choices = "; ".join(map(str, sorted(tables)))
             raise UserError(f"--json is for one protocol. Choose with {', '.join(filters.values())} among: {choices}")
+        if baseline and baseline not in (names := {name for table in tables.values() for name in table}):
+            raise UserError(f"--baseline must be one of {', '.join(map(repr, sorted(names)))}, not {baseline!r}")
         if "plot" in given:
             import plots
 
-            plot(tables, plots.check_file(given["plot"]))
-        for protocol, table in sorted(tables.items()):
-            print(json.dumps(aggregates(table), indent=2) if "json" in given else f"== {protocol}\n{describe(table)}")
-            print(*gaps(table), "", sep="\n", file=sys.stderr if "json" in given else sys.stdout)
-        for note in notes:
-            print(note, file=sys.stderr if "json" in given else sys.stdout)
+            plot(tables, plots.check_file(given["plot"]), given.get("metric", "score").strip(), baseline, stages)
+        elif "metric" in given:
+            terminal.warn("--metric has no effect without --plot")
+        show(tables, notes, given, baseline)
+
+
+def show(tables: dict[Protocol, Table], notes: list[str], given: dict[str, Any], baseline: str) -> None:
+    if given.get("csv"):
+        with files.writing(Path(given["csv"]).expanduser()) as file:
+            file.write(as_csv(tables).encode())
+    elif "csv" in given:
+        print(as_csv(tables), end="")
+    asides = sys.stderr if "json" in given or given.get("csv") == "" else sys.stdout  # keeps data clean
+    for protocol, table in sorted(tables.items()):
+        if "json" in given:
+            print(json.dumps(aggregates(table), indent=2))
+        elif given.get("csv") != "":
+            print(f"== {protocol}\n{describe(table, baseline)}")
+        print(*gaps(table), "", sep="\n", file=asides)
+    for note in notes:
+        print(note, file=asides)
 
 
 if __name__ == "__main__":

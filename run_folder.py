@@ -6,6 +6,8 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
+import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ import torch
 
 import atari
 import files
-from config import FIELDS, FIXED, Config, UserError, differences, preset_values, unusual, with_paths
+from config import FIELDS, FIXED, Config, UserError, as_typed, differences, preset_values, unusual, why_idle, with_paths
 from files import reading
 from tcsr import Learner
 
@@ -30,7 +32,12 @@ class RunFolder:
 
     @staticmethod
     def of(cfg: Config) -> "RunFolder":
-        return RunFolder(cfg.out or f"runs/{cfg.game}-{cfg.method}-{cfg.preset}-s{cfg.seed}")
+        if cfg.out or not cfg.experiment:
+            return RunFolder(cfg.out or f"runs/{cfg.game}-{cfg.method}-{cfg.preset}-s{cfg.seed}")
+        words = "".join("-" + as_typed(*change) for change in changes(with_paths(cfg, os.path.relpath)).items())
+        if len(words) > 100 or re.search(r"[^\w.=+-]", words, re.ASCII):  # too long for a name, or holding a path
+            words = re.sub(r"[^\w.=+-]", "_", words, flags=re.ASCII)[:90] + f"-{zlib.crc32(os.fsencode(words)):08x}"
+        return RunFolder(f"runs/{cfg.experiment.strip()}/{cfg.game}-{cfg.method}-{cfg.preset}{words}-s{cfg.seed}")
 
     def snapshot_file(self, update: int) -> Path:
         return self.path / "snapshots" / f"{update}.pt"
@@ -43,7 +50,16 @@ class RunFolder:
     def description(self) -> dict[str, Any]:
         return files.read_description(self.config_file, "run", FORMAT)
 
-    def config(self) -> Config:
+    def is_foreign(self) -> bool:
+        """Whether its config.json is some other program's. One of a newer format is refused."""
+        try:
+            stored = json.loads(self.config_file.read_bytes()) if self.config_file.exists() else None
+        except ValueError:
+            return not self.result_file.exists()  # beside a result it is damaged, and will be named so
+        ours = isinstance(stored, dict) and isinstance(stored.get("format"), int)
+        return self.config_file.exists() and not (ours and self.description())
+
+    def config(self, find_inputs: bool = True) -> Config:
         """The run's settings. Its inputs are sought where they lay relative to it, and else where they were said to."""
         stored = self.description()
 
@@ -53,9 +69,26 @@ class RunFolder:
 
         with reading(self.config_file):
             try:
-                return with_paths(Config(**settings_in(stored)), find)
+                cfg = Config(**settings_in(stored))
+                return with_paths(cfg, find) if find_inputs else cfg
             except UserError as error:
                 raise ValueError(error) from None
+
+    def variant(self) -> dict[str, Any]:
+        """Where all that decides the run's learning differs from its preset, apart from its game, method and size."""
+        if not self.config_file.exists():
+            return {}
+        stored, cfg = self.description(), self.config(find_inputs=False)
+        found = {name: stored[name] for name in stored.get("chosen", ()) if name not in FIELDS}  # a fork's settings
+        for name, value in changes(cfg).items():
+            about = FIELDS[name].metadata
+            if not (about["inert"] or why_idle(cfg, name) or about["group"] == "XTRA" and not cfg.xtra):
+                found[name] = value
+        if re.search(rf"-student-{cfg.preset}-s0(-\w{{8}})?$", cfg.pretrained):  # it follows from the other settings
+            del found["pretrained"]
+        for name in found.keys() & {"pretrained", "start_from"}:  # each game and seed may have its own
+            found[name] = re.sub(rf"-s{cfg.seed}\b", "-sSEED", os.path.normpath(found[name])).replace(cfg.game, "GAME")
+        return {name: value for name, value in found.items() if name not in ("steps", "updates")}
 
     def datasets(self) -> dict[str, int]:
         """The checksum of each game's dataset, as the run first saw it."""
@@ -68,7 +101,9 @@ class RunFolder:
             return None
         with reading(self.result_file):
             result = json.loads(self.result_file.read_bytes())
-            return result | {"mean": float(result["mean"])}
+            with contextlib.suppress(ValueError):
+                return result | {"mean": float(str(result["mean"]))}
+            raise ValueError(f"its mean is {json.dumps(result['mean'])}, which is no number")
 
     def checkpoint(self) -> dict[str, Any]:
         checkpoint = files.read_tensors(self.checkpoint_file)
@@ -97,7 +132,8 @@ class RunFolder:
             return
         there, here = with_paths(self.config(), os.path.realpath), with_paths(cfg, os.path.realpath)
         if changed := differences(there, here, FIXED):
-            raise UserError(f"{self.path} holds a run with other settings ({changed}): choose another --out")
+            remedy = "choose another --out, or give each setting a folder with --experiment NAME"
+            raise UserError(f"{self.path} holds a run with other settings ({changed}): {remedy}")
 
     def is_unused(self) -> bool:
         """Whether it holds no more than a command leaves if it is killed as it starts."""
@@ -127,7 +163,7 @@ class RunFolder:
     def begin(self, cfg: Config, datasets: dict[str, int], machine: dict[str, Any]) -> None:
         versions = {"python": platform.python_version(), "torch": torch.__version__}  # this names its CUDA build too
         versions |= {name: importlib.metadata.version(name) for name in ("numpy", "ale-py")}
-        paths = filter(None, (*cfg.offline, *cfg.teachers, cfg.pretrained))
+        paths = filter(None, (*cfg.offline, *cfg.teachers, cfg.pretrained, cfg.start_from))
         relative = {path: os.path.relpath(os.path.realpath(path), self.path.resolve()) for path in paths}
         about: dict[str, Any] = {"chosen": list(unusual(cfg)), "relative_paths": relative, "datasets": datasets}
         about |= {"versions": versions, "machine": machine}
@@ -169,6 +205,12 @@ class RunFolder:
     def save(self, state: dict[str, Any]) -> None:
         os.fsync(self.log_stream.fileno())
         files.write_tensors(self.checkpoint_file, state | {"log_bytes": self.log_file.stat().st_size})
+
+
+def changes(cfg: Config) -> dict[str, Any]:
+    """A run's differences from its preset, but for those that its game, method and seed already tell."""
+    told = ["seed", "tcsr", "xtra", "as_source"] + ["sources"] * (cfg.sources == atari.usual_sources(cfg.game))
+    return {name: value for name, value in unusual(cfg).items() if name not in told}
 
 
 def settings_in(description: dict[str, Any]) -> dict[str, Any]:

@@ -18,8 +18,8 @@ import stages
 import terminal
 import xtra
 from config import FIXED, Config, UserError, differences, flag, preset, why_idle
-from planner import Plan
-from run_folder import RunFolder
+from planner import Plan, snapshot
+from run_folder import RunFolder, load_run
 from speed import Speed, default_device, hardware, has_fast_bf16
 from tcsr import Model
 
@@ -41,10 +41,22 @@ def read_command(argv: list[str] | None) -> tuple[Config, str, list[str]]:
     why = "as asked" if "preset" in given else f"the default on a {'GPU' if device == 'cuda' else 'CPU'}"
     game = atari.find_game(given["game"]) if "game" in given else ""
     cfg = preset(given.pop("preset", flags.default_preset(device)), **given | {"game": game, "device": device})
+    warn_of_surprises(cfg, given)
+    return cfg, why, list(given)
+
+
+def warn_of_surprises(cfg: Config, given: dict[str, Any]) -> None:
     for name in given:
         if reason := why_idle(cfg, name):
             terminal.warn(f"{flag(name)} has no effect {reason}")
-    return cfg, why, list(given)
+    usual = preset(cfg.preset)
+    if cfg.steps != usual.steps and "updates" not in given and not cfg.offline:
+        now, then = cfg.updates / cfg.steps, usual.updates / usual.steps
+        remedy = f"add --updates {max(1, round(then * cfg.steps))} to keep them"
+        terminal.warn(f"updates per step have changed from {then:.3g} to {now:.3g}: {remedy}")
+    sticky = atari.STICKY_ID.search(" ".join([given.get("game", ""), *cfg.sources]))
+    if sticky and "sticky_actions" not in given:
+        terminal.warn(f"the sticky actions of {sticky[0]} are not applied: add --sticky-actions 0.25 for them")
 
 
 def run(
@@ -71,6 +83,8 @@ def run(
             with files.reading(folder.checkpoint_file):
                 trainer.restore(checkpoint)
         else:
+            if cfg.start_from:
+                start_from(trainer, cfg.start_from)
             folder.begin(cfg, datasets, {"hardware": hardware(cfg.device)} | dataclasses.asdict(speed))
             folder.save(state(trainer))
         if cfg.tensorboard:
@@ -223,3 +237,16 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
         optimiser.load_state_dict(optimiser.state_dict() | {"state": saved})
     trainer.update, trainer.evaluated, trainer.clock.seconds = state["update"], state["evaluated"], state["seconds"]
     trainer.figures = [row.to(cfg.device) for row in state["figures"]]
+
+
+def start_from(trainer: Trainer, path: str) -> None:
+    """Give a new run another's weights. A head that only one of the two has stays as it is."""
+    cfg, learner, _ = load_run(path)
+    if changed := differences(cfg, trainer.cfg, stages.NETWORK_SETTINGS):
+        raise UserError(f"{path} does not fit this run: {changed}")
+    if learner.model.actions != trainer.model.actions:
+        raise UserError(f"{path} has {learner.model.actions} actions, and this run {trainer.model.actions}")
+    trainer.learner.load_state_dict(learner.state_dict(), strict=False)
+    trainer.next_target = snapshot(trainer.model)
+    for planner in trainer.acting, trainer.target:
+        planner.load(trainer.next_target)

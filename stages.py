@@ -20,11 +20,7 @@ from replay import check_fits
 from run_folder import RunFolder
 from speed import free_memory
 
-# XTRA's Table 5. A shooter or a maze game pretrains on the other four, and any other game on the diverse ones.
-SHOOTERS = "Assault", "Carnival", "Centipede", "DemonAttack", "Phoenix"
-MAZES = "Alien", "Amidar", "BankHeist", "MsPacman", "WizardOfWor"
-DIVERSE = "Carnival", "Centipede", "Phoenix", "Pooyan", "Riverraid", "VideoPinball", "WizardOfWor", "YarsRevenge"
-
+SHOOTERS, MAZES, DIVERSE = atari.SHOOTERS, atari.MAZES, atari.DIVERSE
 NETWORK_SETTINGS = affecting("frames", "network")
 DATASET_SETTINGS = affecting("dataset")
 WINDOW_SETTINGS = affecting("teacher")
@@ -56,8 +52,7 @@ def resolve(cfg: Config) -> Config:
         if sources and sources != student.games:
             raise UserError(f"{cfg.pretrained} learned {', '.join(student.games)}, not {', '.join(sources)}")
         sources = student.games
-    group = SHOOTERS if cfg.game in SHOOTERS else MAZES if cfg.game in MAZES else DIVERSE
-    sources = sources or [game for game in group if game != cfg.game]
+    sources = sources or list(atari.usual_sources(cfg.game))
     if cfg.game in sources:
         raise UserError(f"{cfg.game} is the target, so it cannot be among the sources")
     return dataclasses.replace(cfg, sources=tuple(sources))
@@ -139,7 +134,8 @@ def earlier_stage(cfg: Config, game: str, kind: str, ignored: tuple[str, ...] = 
     changes = [(name, float(value) if FIELDS[name].type is float else value) for name, value in unusual(own).items()]
     if changes:  # other settings, other folder
         name += f"-{zlib.crc32(repr(changes).encode()):08x}"
-    return dataclasses.replace(own, out=str(RunFolder.of(cfg).path.parent / name), **inputs)
+    home = Path("runs") if cfg.experiment and not cfg.out else RunFolder.of(cfg).path.parent  # shared by experiments
+    return dataclasses.replace(own, out=str(home / name), **inputs)
 
 
 def plan(cfg: Config) -> list[Stage]:
@@ -153,7 +149,7 @@ def plan(cfg: Config) -> list[Stage]:
         teachers.append(Stage(earlier_stage(cfg, game, "teacher", offline=(data.out,))))
     offline, taught = (tuple(stage.cfg.out for stage in stages) for stages in (datasets, teachers))
     student = Stage(earlier_stage(cfg, "+".join(cfg.sources), "student", offline=offline, teachers=taught))
-    last = Stage(dataclasses.replace(cfg, pretrained=student.cfg.out))
+    last = Stage(dataclasses.replace(cfg, pretrained=student.cfg.out, out=str(RunFolder.of(cfg).path)))
 
     stages = []
     for source_run, collection, teacher in zip(sources, datasets, teachers, strict=True):

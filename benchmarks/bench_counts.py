@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import measure  # noqa: F401
 import torch
+from bench import filled_trainer  # first: it puts the project on the import path
 from torch._functorch import config as autograd_config
 from torch._inductor import config as inductor_config
 from torch._inductor.async_compile import AsyncCompile
@@ -21,7 +21,6 @@ import config
 import mcts_kernel
 from planner import Planner
 from speed import Speed
-from train import Trainer
 
 SPEED = Speed(channels_last=True, bf16=True, folded=True, compiled=True)
 
@@ -48,9 +47,9 @@ def count(title: str, call: Callable[[], Any]) -> None:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     paper = config.preset("paper", tcsr=True, steps=256)
-    per_step = [dataclasses.replace(paper, batch_norm="pooled")] if hasattr(paper, "batch_norm") else []
-    for cfg in *per_step, paper:
-        trainer = Trainer(cfg, SPEED)
+    pooled = [dataclasses.replace(paper, batch_norm="pooled")] if hasattr(paper, "batch_norm") else []
+    for cfg in *pooled, paper:
+        trainer = filled_trainer(cfg, SPEED)
         batch = trainer.sample()
         with SPEED.autocast("cpu"):
             count(f"losses and gradients, BN {getattr(cfg, 'batch_norm', 'pooled')}", lambda: trainer.losses(batch))  # noqa: B023
@@ -58,11 +57,8 @@ def main() -> None:
     planner = Planner(paper, dataclasses.replace(SPEED, compiled=False), trainer.model)
     latent, memory, _, logits = planner.observe(trainer.replay.observations(0, 1))
     root = [x.repeat_interleave(2048, 0) for x in (latent, memory, logits)]
-    with torch.no_grad():
-        count(
-            "the model alone, for 2,048 trees",
-            lambda: SPEED.compile(planner.imagine)(*root[:2], torch.arange(2048) % 4),
-        )
+    model, action = SPEED.compile(planner.model.imagine), torch.arange(2048) % 4
+    count("the model alone, for 2,048 trees", lambda: model(root[0], root[1], action))
     if hasattr(mcts_kernel, "expand"):
         options: dict[str, Any] = dict(simulations=50, discount=0.99, horizon=5, compile=SPEED.compile)
         count("a simulation's whole `expand`", lambda: mcts_kernel.search(planner.imagine, *root, **options))

@@ -8,6 +8,7 @@ from properties import given
 
 import config
 import flags
+import stages
 from config import UserError
 
 
@@ -73,8 +74,72 @@ def test_a_doubtful_number_is_refused(text):
         flags.parse(["--game", "Pong", "--discount", text])
 
 
-def test_help_has_one_line_per_setting(capsys):
+def helped(capsys, *arguments):
     with pytest.raises(SystemExit):
-        flags.parse(["--help"])
-    lines = capsys.readouterr().out.partition("exit\n")[2].splitlines()
-    assert [line.split()[0].rstrip(",") for line in lines] == [config.flag(name) for name in config.FIELDS]
+        flags.parse(["--help", *arguments])
+    return capsys.readouterr().out
+
+
+def test_help_has_one_line_per_setting_in_groups_with_the_everyday_ones_first(capsys):
+    groups = [group.splitlines() for group in helped(capsys).split("\n\n")[3:-1]]
+    listed = {line.split()[0].rstrip(","): group[0] for group in groups for line in group[1:]}
+    assert listed == {config.flag(name): field.metadata["group"] + ":" for name, field in config.FIELDS.items()}
+    assert groups[0][0] == "everyday:" and len(groups[0]) < 12
+
+
+@pytest.mark.parametrize("arguments, updates", [("", 21_000), ("--device cuda", 120_000), ("--preset Smoke", 40)])
+def test_help_shows_the_preset_that_would_be_used(capsys, arguments, updates):
+    assert f"gradient updates; from 1 to 10,000,000 [{updates}]" in helped(capsys, *arguments.split())
+
+
+@pytest.mark.parametrize(
+    "typed, meant",
+    [
+        ("--optimizer", "--optimiser"),
+        ("--lr", "--learning-rate"),
+        ("--batch_size=4", "--batch-size"),
+        ("-seed", "--seed"),
+    ],
+)
+def test_a_mistyped_flag_gets_the_nearest(typed, meant):
+    with pytest.raises(UserError, match=f"nearest to .* is {meant}$"):
+        flags.parse(["--game", "Pong", typed, "1"])
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit):
+        flags.parse(["--version"])
+    assert capsys.readouterr().out == f"tcsr {config.VERSION}\n"
+
+
+@pytest.mark.parametrize("encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_flags_come_from_a_file_as_people_write_it(tmp_path, encoding, newline):
+    file = tmp_path / "flags"
+    file.write_text('--game Pong \\\n\n# mine\n--out "my run"  # here\n--seed\n3\n', encoding, newline=newline)
+    assert flags.parse([f"@{file}", "--seed", "4"]) == {"game": "Pong", "out": "my run", "seed": 4}
+    for content in '--out "open', f"@{file}":
+        file.write_text(content)
+        with pytest.raises(UserError, match="cannot read the flags"):
+            flags.parse([f"@{file}"])
+
+
+def test_what_the_settings_say_they_affect():
+    network = {"frame_size", "grey", "stack", "encoder", "planes", "blocks", "one_hot_actions", "lstm_size"}
+    assert set(stages.NETWORK_SETTINGS) == network | {"support", "resolution", "projector_width", "predictor_width"}
+    assert set(stages.COLLECTING_SETTINGS) - set(stages.DATASET_SETTINGS) == {
+        "device",
+        "compile",
+        "precision",
+        "search",
+    }
+    for field in config.FIELDS.values():
+        assert field.metadata["affects"] in (
+            "frames",
+            "network",
+            "speed",
+            "source",
+            "dataset",
+            "teacher",
+            "fine-tuning",
+        )
+        assert {*field.metadata["needs"], *field.metadata["unless"]} <= config.FIELDS.keys()

@@ -19,6 +19,8 @@ def plain(data):
 
 def takes_the_same_calls(then, now):
     """Whether the old arguments are all there, in their places and with their defaults, and new ones are optional."""
+    if then[0][0] == "self":  # a method's first argument may have any name
+        then, now = then[1:], now[1:]
     placed = [argument for argument in then if argument[1] != "KEYWORD_ONLY"]
     required = [argument for argument in now if argument[2] is None and not argument[1].startswith("VAR_")]
     return now[: len(placed)] == placed and all(a in now for a in then) and all(a in then for a in required)

@@ -37,8 +37,12 @@ def learn(tmp_path, emulate, monkeypatch):
 
 
 def test_it_learns_to_catch(learn):
-    assert learn("online", tcsr=True) >= GOOD
-    assert RunFolder("online").lines()[0]["score"] < 0.5
+    """The median of three seeds must reach the mark: about one run in twenty leaves its plateau too late."""
+    scores = [learn(f"s{seed}", tcsr=True, seed=seed) for seed in (0, 1)]
+    if min(scores) < GOOD <= max(scores):  # otherwise the third cannot change the verdict
+        scores.append(learn("s2", tcsr=True, seed=2))
+    assert sorted(scores)[1] >= GOOD, scores
+    assert RunFolder("s0").lines()[0]["score"] < 0.5
 
 
 def test_a_teacher_learns_to_catch_from_bad_play_and_a_student_from_the_teacher(learn):

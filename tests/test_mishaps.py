@@ -1,11 +1,14 @@
 """Real processes that are killed, interrupted, short of disk or doubled. They are forked, so they start at once."""
 
 import gc
+import io
 import itertools
 import multiprocessing
 import os
 import resource
+import select
 import signal
+import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +20,8 @@ from checks import outcome
 from fakes import Catch
 
 import config
+import files
+import terminal
 import train
 from run_folder import RunFolder
 
@@ -134,6 +139,70 @@ def test_a_log_line_torn_by_a_full_disk_is_written_again():
     assert "cannot write run/metrics.jsonl" in command("--out run", lambda: at_calls(train.Trainer, "learn", fill, 3))
     assert not Path("run/metrics.jsonl").read_text().endswith("\n") and len(RunFolder("run").lines()) == 2
     assert_ends_like_an_unbroken_run()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1])
+@pytest.mark.parametrize("output", ["closed pipe", "closed terminal"])
+def test_a_run_saves_at_any_signal_whatever_has_become_of_its_output(stop, output):
+    def prepare():
+        signal.signal(stop, signal.SIG_DFL)
+        reader, writer = os.pipe() if output == "closed pipe" else os.openpty()
+        sys.stdout = sys.stderr = open(writer, "w")  # noqa: SIM115
+        at_calls(train.Trainer, "learn", lambda _: os.close(reader) or signal.raise_signal(stop), 3)
+
+    assert command("--out run", prepare) == 128 + stop
+    assert RunFolder("run").checkpoint()["update"] == 3
+
+
+def test_under_nohup_a_closed_terminal_stops_nothing():
+    def prepare():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        at_calls(train.Trainer, "learn", lambda _: signal.raise_signal(signal.SIGHUP), 3)
+
+    assert command("--out run", prepare) == 0 and RunFolder("run").result()
+
+
+def test_the_bar_does_not_wait_for_a_full_pipe(monkeypatch):
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)  # so that waiting would fail, and not hang
+    while select.select([], [writer], [], 0)[1]:
+        os.write(writer, bytes(4096))
+    with open(reader), open(writer, "w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        with terminal.bar(1, "{n}") as bar:
+            bar.update()
+        assert stat.S_ISFIFO(os.fstat(writer).st_mode)  # a failed write would have replaced it
+
+
+def test_a_thread_can_train():
+    with ThreadPoolExecutor() as pool:
+        pool.submit(train.main, f"{SHORT} --out run".split()).result()
+    assert RunFolder("run").result()
+
+
+def test_any_locale_can_show_the_help_and_a_folders_name(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    with pytest.raises(SystemExit, match="0"):
+        train.main(["--help"])
+    train.main(f"{SHORT} --out größe".split())
+    assert all(text in sys.stdout.buffer.getvalue() for text in (b"--tcsr", b"Writing to gr\\xf6\\xdfe"))
+
+
+@pytest.mark.parametrize(
+    "large", ["--steps 100000 --frame-size 256", "--planes 512 --projector-width 4096 --frame-size 256"]
+)
+def test_whatever_does_not_fit_in_memory_gets_one_line(large):
+    def limit():
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + 10**9,) * 2)
+
+    message = command(f"{large} --out run", limit)
+    assert message.startswith("error: out of memory: lower --steps") and not Path("run").exists()
+
+
+def test_a_file_too_large_for_memory_is_not_called_damaged():
+    with pytest.raises(RuntimeError, match="allocate"), files.reading(Path("checkpoint.pt")):
+        torch.empty(2**60, dtype=torch.uint8)
 
 
 def test_the_second_of_two_commands_is_refused():

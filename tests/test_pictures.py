@@ -82,6 +82,9 @@ def test_the_video_is_of_the_game_that_the_agent_plays(tmp_path):
         ("b blind --tree tree.png --dream dream.png", "blind has no decoder"),
         ("b --tree tree.png --video game.mp4", "game.mp4 must end in .gif"),
         ("b --tree tree", "tree must end in .png"),
+        ("b --tree tree.png --at 150 --max-frames 200", "needs step 150, but the game ends at step 49"),
+        ("b --dream dream.png --at 46 --max-frames 200", "needs step 51, but the game ends at step 49"),
+        ("b --tree t.png --dream ./b/../t.png", "give each a name of its own"),
         ("b --tree tree.png --at -1", "--at must be from 0 to 3,000"),
     ],
 )

@@ -32,10 +32,13 @@ def test_the_installed_commands_work_beside_other_peoples_files(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, source], check=True)
     assert "Requires-Dist: ale-py>=0.12.1" in next(site.glob("tcsr-*/METADATA")).read_text()
 
-    def output(command):
-        environment = os.environ | {"PYTHONPATH": str(site), "PATH": f"{site / 'bin'}:{os.environ['PATH']}"}
-        return subprocess.check_output(command.split(), cwd=home, env=environment, text=True)
+    def output(command, path=site):
+        environment = os.environ | {"PYTHONPATH": str(path), "PATH": f"{site / 'bin'}:{os.environ['PATH']}"}
+        options = dict(cwd=home, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        return subprocess.run(command.split(), **options).stdout
 
+    assert "the wrong file" in output("tcsr-train --version", f"{home}:{site}")  # if the folder got on the path
+    assert next(site.glob("tcsr-*")).name == f"tcsr-{output('tcsr-train --version').split()[1]}.dist-info"
     output("tcsr-train --game Pong --preset smoke --steps 16 --updates 1 --eval-episodes 1 --eval-max-frames 8")
     assert "this agent" in output("tcsr-eval runs/Pong-efficientzero-smoke-s0")
     assert "0.0 (1)" in output("tcsr-report runs")

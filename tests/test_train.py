@@ -9,7 +9,7 @@ import clock
 import config
 import train
 from config import UserError
-from planner import snapshot
+from planner import Plan, snapshot
 from run_folder import RunFolder
 
 
@@ -54,6 +54,29 @@ def test_acting_and_reanalysis_move_no_bn_statistics():
     trainer.replay.swept = 0
     trainer.reanalyse(trainer.replay)
     assert_same([snapshot(model) for model in models], before)
+
+
+@pytest.mark.parametrize("update, temperature", [(0, 1), (20, 0.5), (30, 0.25)])
+def test_acting_applies_the_temperature(update, temperature):
+    trainer, visits = trainer_at(0, tiny(envs=256, steps=2048, frame_size=16)), torch.tensor([0.6, 0.4, 0])
+    trainer.acting = lambda observation, legal: Plan(visits.expand(256, 3), torch.zeros(256), torch.zeros(256))
+    trainer.update = update
+    while trainer.steps < 2048:
+        trainer.act()
+    shares = trainer.replay.action[256:2048].bincount(minlength=3) / 1792  # the first steps are random
+    torch.testing.assert_close(
+        shares, visits ** (1 / temperature) / (visits ** (1 / temperature)).sum(), atol=0.03, rtol=0
+    )
+
+
+def test_a_position_with_no_value_target_keeps_its_priority(emulate):
+    emulate(labelled(lambda *_: 1000))
+    trainer = trainer_at(0, tiny())
+    while trainer.steps < 16:
+        trainer.act()
+    trainer.replay.priority[:16] = 7
+    trainer.learn()  # on all sixteen. Nothing is known yet of what follows each environment's last
+    assert (trainer.replay.priority[:16] == 7).tolist() == [False] * 12 + [True] * 4
 
 
 @pytest.mark.parametrize("value_target", ["network", "search"])
