@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from config import Config
 
 HEAD_PLANES, HEAD_WIDTH = 16, 32  # of the value, policy and prefix heads
+MOMENTUM = 0.1  # of BN's running statistics
 EPSILON = 0.001  # keeps `squash` invertible
 
 
@@ -394,25 +395,30 @@ def steps_at_once(net: nn.Module, steps: int, batch_norm: str, unrecorded: int =
     """Within this, `net` is given `steps` batches as one. The first `unrecorded` move no running statistics."""
     norms = [module for module in net.modules() if isinstance(module, BatchNorm)] if batch_norm == "per_step" else []
     for norm in norms:
-        norm.momenta = (0.0,) * unrecorded + BatchNorm.momenta * (steps - unrecorded)
+        norm.momenta = (0.0,) * unrecorded + (MOMENTUM,) * (steps - unrecorded)
     try:
         yield
     finally:
         for norm in norms:
-            norm.momenta = BatchNorm.momenta
+            norm.momenta = (MOMENTUM,)
 
 
 class BatchNorm(nn.BatchNorm2d):
     """BN of [B, C] or [B, C, H, W]. In training, it splits its batch into one step for each of its `momenta`."""
 
-    momenta: tuple[float, ...] = (0.1,)
     running_mean: Tensor
     running_var: Tensor
+    num_batches_tracked: Tensor
+
+    def __init__(self, planes: int) -> None:
+        super().__init__(planes)
+        self.momenta: tuple[float, ...] = (MOMENTUM,)
 
     def forward(self, x: Tensor) -> Tensor:
         state, steps = (self.running_mean, self.running_var, self.weight, self.bias), len(self.momenta)
         if not self.training:
             return F.batch_norm(x, *state)
+        self.num_batches_tracked.add_(steps - self.momenta.count(0.0))
         if not torch.compiler.is_compiling():
             if steps == 1:
                 return F.batch_norm(x, *state, True, self.momenta[0])

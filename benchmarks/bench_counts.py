@@ -25,7 +25,7 @@ from speed import Speed
 SPEED = Speed(channels_last=True, bf16=True, folded=True, compiled=True)
 
 
-def count(title: str, call: Callable[[], Any]) -> None:
+def count(title: str, call: Callable[[], Any], with_bytes: bool = True) -> None:
     """Compile what `call` compiles, forwards and backwards, and stop before any of it runs."""
     sizes: list[int] = []
 
@@ -41,7 +41,7 @@ def count(title: str, call: Callable[[], Any]) -> None:
         contextlib.suppress(InterruptedError),
     ):
         call()
-    print(f"{title:<44}{len(sizes):>6} launches{sum(sizes) / 1e9:>8.3f} GB", flush=True)
+    print(f"{title:<44}{len(sizes):>6} launches" + f"{sum(sizes) / 1e9:>8.2f} GB" * with_bytes, flush=True)
 
 
 def main() -> None:
@@ -61,7 +61,8 @@ def main() -> None:
     count("the model alone, for 2,048 trees", lambda: model(root[0], root[1], action))
     if hasattr(mcts_kernel, "expand"):
         options: dict[str, Any] = dict(simulations=50, discount=0.99, horizon=5, compile=SPEED.compile)
-        count("a simulation's whole `expand`", lambda: mcts_kernel.search(planner.imagine, *root, **options))
+        # Inductor counts a whole array where one row of it is written, so these bytes would mislead.
+        count("a simulation's whole `expand`", lambda: mcts_kernel.search(planner.imagine, *root, **options), False)
 
 
 if __name__ == "__main__":

@@ -92,11 +92,11 @@ def test_a_whole_run_through_the_kernel_is_the_plain_run(tmp_path):
 
 @pytest.mark.slow
 def test_the_paper_preset_makes_real_updates(tmp_path):
-    cut_down = ["--steps", 260, "--updates", 2, "--eval-episodes", 1, "--eval-max-frames", 8]
+    cut_down = ["--steps", 36, "--batch-size", 32, "--updates", 2, "--eval-episodes", 1, "--eval-max-frames", 8]
     run("--game", "Breakout", "--tcsr", "--preset", "paper", "--device", "cpu", *cut_down, "--out", tmp_path)
     folder = RunFolder(tmp_path)
     checkpoint = folder.checkpoint()
-    assert (folder.result()["updates"], folder.result()["env_steps"]) == (2, 260)
+    assert (folder.result()["updates"], folder.result()["env_steps"]) == (2, 36)
     name = "representation.0.0.weight"
     assert not torch.equal(checkpoint["learner"]["model." + name], checkpoint["target"][name])
 

@@ -155,8 +155,8 @@ def test_a_changing_host_number_would_be_counted(versions, monkeypatch):
 
 
 @pytest.mark.slow
-def test_more_kinds_of_game_than_dynamos_limit(versions, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 1)
+@torch._dynamo.config.patch(recompile_limit=1)
+def test_more_kinds_of_game_than_dynamos_limit(versions):
     cfg = tiny(simulations=1, frame_size=16)
     for actions in 3, 4:
         planner = Planner(cfg, Speed.choose(cfg), tcsr.Model(cfg, actions))

@@ -391,7 +391,7 @@ def test_sources_can_be_written_many_ways(typed):
 
 def test_the_chain_can_be_sliced_and_its_stages_are_shared(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    command = ["--game", "Alien", "--xtra", *FLAGS]
+    command = ["--game", "Alien", "--xtra", *FLAGS, "--updates", "6", "--unroll", "1", "--steps", "40"]
     train.main([*command, "--sources", "Pong", "Qbert", "--out", "whole/run"])
     assert capsys.readouterr().out.split("\nPreset")[0].count("\n") == 8
     slices = 0
@@ -438,9 +438,22 @@ def test_stages_with_other_settings_get_other_folders(tmp_path):
 
 @pytest.mark.slow
 def test_the_whole_chain_and_the_multi_game_baseline_on_the_real_emulator(tmp_path):
-    flags = ["--preset", "smoke", "--device", "cpu"]
+    flags = [
+        "--preset",
+        "smoke",
+        "--device",
+        "cpu",
+        "--steps",
+        "80",
+        "--updates",
+        "16",
+        "--eval-max-frames",
+        "40",
+        "--dataset-steps",
+        "120",
+    ]
     run("--game", "Assault", "--xtra", "--tcsr", "--sources", "Phoenix", "Pooyan", *flags, cwd=tmp_path)
-    run("--offline", *(f"runs/{game}-dataset-smoke-s0" for game in ("Phoenix", "Pooyan")), *flags, cwd=tmp_path)
+    run("--offline", *tmp_path.glob("runs/*-dataset-*"), *flags, cwd=tmp_path)
     methods = sorted(json.loads(file.read_text())["method"] for file in tmp_path.glob("runs/*/result.json"))
     assert methods == ["multigame", "source", "source", "student", "teacher", "teacher", "xtra+tcsr"]
     last = RunFolder(tmp_path / "runs/Assault-xtra+tcsr-smoke-s0").lines()[-1]
