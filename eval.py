@@ -5,6 +5,7 @@ import math
 import os
 import statistics
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -43,17 +44,19 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
     games = atari.start(cfg, n, max_frames, "evaluation game")
     planner = Planner(cfg, speed, model, explore=False)
     torch.manual_seed(cfg.seed_for("evaluation"))
-    frames = [games.first_frame.to(cfg.device)] * cfg.stack
+    frames, action = [games.first_frame.to(cfg.device)] * cfg.stack, torch.zeros(n, dtype=torch.int64)
     finished: dict[int, tuple[float, bool]] = {}
     layout = "evaluating |{bar:8}| step {n} of at most {total}, {elapsed} | {desc}"
     with terminal.bar(math.ceil(max_frames / atari.FRAME_SKIP), layout, leave=False) as bar:
         while len(finished) < n:
             if stop:
                 raise KeyboardInterrupt
-            plan = planner(torch.cat(frames, 1), games.legal)
+            playing = [env for env in range(n) if env not in finished or speed.compiled or speed.captured]
+            plan = (planner if len(playing) == n else partial(planner.only, playing))(torch.cat(frames, 1), games.legal)
             if not plan.value.isfinite().all():
                 raise UserError("the network gives NaN values, so it cannot be evaluated")
-            step = games.step(choose(plan.policy))
+            action[playing] = choose(plan.policy).cpu()
+            step = games.step(action)
             frames = [*frames[1:], step.frame.to(cfg.device)]
             for env, score in step.scores.items():
                 finished.setdefault(env, (score, bool(step.cut[env])))

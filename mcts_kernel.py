@@ -93,10 +93,11 @@ def search(
     tree.prior[0] = prior(logits, tree.legal, noise, noise_share)
     latents, memories = latent.new_empty(N, *latent.shape), memory.new_empty(N, *memory.shape)
     latents[0], memories[0] = latent, memory
-    advance(tree, 0, discount, horizon)  # backing up the root's value of 0 gives it its first visit
-    for node, index in enumerate(torch.arange(1, N, device=device)[:, None], 1):
-        grow(model, tree, latents, memories, index, horizon)
-        advance(tree, node, discount, horizon)
+    with torch.inference_mode() if peek and grow is expand else contextlib.nullcontext():  # less overhead
+        advance(tree, 0, discount, horizon)  # backing up the root's value of 0 gives it its first visit
+        for node, index in enumerate(torch.arange(1, N, device=device)[:, None], 1):
+            grow(model, tree, latents, memories, index, horizon)
+            advance(tree, node, discount, horizon)
     return tree
 
 
@@ -226,7 +227,7 @@ def descend(tree: Tree, new: int, best: Tensor, steps: int | None = None) -> Non
 
 
 # The kernel. The plain search scores every node though it uses only those on one path, walks on after it
-# has arrived, and needs hundreds of small operations per simulation, each of them a launch on a GPU.
+# has arrived, and needs a hundred small operations per simulation, each of them a launch on a GPU.
 # Here a program owns a block of trees, touches only their paths, and is one launch per simulation.
 
 

@@ -51,6 +51,11 @@ class Planner:
         """Search from stacked uint8 frames [B, C, H, W], trying only the `legal` actions [A]."""
         return Plan(*self.fast_plan(observation, legal, *self.draw(len(observation))))
 
+    def only(self, which: list[int], observation: Tensor, legal: Tensor) -> Plan:
+        """Some rows of what a call would give, at the cost of those alone. Its shapes vary, so it is no CUDA graph."""
+        noise, ties = self.draw(len(observation))
+        return self.plan(observation[which], legal, noise[which], ties[..., which])
+
     def draw(self, B: int) -> tuple[Tensor, Tensor]:
         """A search's random draws, which are made outside its CUDA graph."""
         cfg, A = self.cfg, self.model.actions

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,18 +24,23 @@ def tables() -> list[Tensor]:
     return [torch.randint(STATES, shape), 0.1 * torch.randn(shape), torch.randn(STATES), torch.randn(shape)]
 
 
-def time_search(speed: Speed, model: Any, root: list[Tensor], horizon: int) -> float:
+def searcher(speed: Speed, model: Any, root: list[Tensor], horizon: int) -> Callable[[], Any]:
     options: dict[str, Any] = {"simulations": SIMULATIONS, "discount": DISCOUNT, "horizon": horizon}
+    options |= {"compile": speed.compile} if speed.compiled else {}
 
     def run(noise: Tensor, ties: Tensor) -> tuple[Tensor]:
         return (search(model, *root, noise=noise, ties=ties, kernel=speed.kernel, **options).root_visits,)
 
     fast, trees = speed.capture(run), len(root[0])
     dirichlet = torch.distributions.Dirichlet(torch.full((trees, ACTIONS), 0.3, device=DEVICE))
-    return timed(lambda: fast(dirichlet.sample(), torch.rand(SIMULATIONS + 1, ACTIONS, trees, device=DEVICE)))
+    return lambda: fast(dirichlet.sample(), torch.rand(SIMULATIONS + 1, ACTIONS, trees, device=DEVICE))
 
 
 def time_trivial(trees: int, speed: Speed) -> float:
+    return timed(trivial(trees, speed))
+
+
+def trivial(trees: int, speed: Speed) -> Callable[[], Any]:
     following, reward, value, logits = (table.to(DEVICE) for table in tables())
 
     def model(state: Tensor, memory: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -42,7 +48,7 @@ def time_trivial(trees: int, speed: Speed) -> float:
         return after, memory, reward[state, action], value[after], logits[after]
 
     roots = torch.arange(trees, device=DEVICE) % STATES
-    return time_search(speed, model, [roots, torch.zeros(trees, 1, device=DEVICE), logits[roots]], horizon=1)
+    return searcher(speed, model, [roots, torch.zeros(trees, 1, device=DEVICE), logits[roots]], horizon=1)
 
 
 def time_mctx(trees: int) -> tuple[float, str]:
@@ -71,7 +77,7 @@ def time_paper(cfg: config.Config, trees: int) -> float:
     model = speed.freeze(speed.place(Model(cfg, ACTIONS), DEVICE))
     latent, memory, _, logits = model.observe(torch.randint(256, (1, 12, 96, 96), dtype=torch.uint8, device=DEVICE))
     root = [x.repeat_interleave(trees, 0) for x in (latent, memory, logits)]
-    return time_search(speed, speed.compile(model.imagine), root, horizon=cfg.horizon)
+    return timed(searcher(speed, model.imagine, root, horizon=cfg.horizon))
 
 
 def main() -> None:

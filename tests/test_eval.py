@@ -22,6 +22,7 @@ def idle(monkeypatch):
         return Plan(torch.tensor([0.6, 0.4]).expand(len(observation), 2), torch.zeros(len(observation)), 0)
 
     monkeypatch.setattr("planner.Planner.__call__", plan)
+    monkeypatch.setattr("planner.Planner.only", lambda self, which, seen, legal: plan(self, seen[which], legal))
     return seen
 
 
@@ -60,6 +61,20 @@ def test_there_is_no_root_noise(emulate, monkeypatch):
     monkeypatch.setattr("mcts_kernel.search", spy)
     play(100)
     torch.testing.assert_close(priors, [torch.full((3, 2), 1 / 3)])
+
+
+def test_finished_games_are_not_searched_and_the_others_are_played_as_if_they_were(emulate, monkeypatch):
+    fake, search, trees = labelled(lambda env, game: (3, 30)[env]), mcts_kernel.search, []
+    move = fake.move
+    fake.move = lambda self, env, action: (action * 3.0 ** self.t[env] % 1000, move(self, env, action)[1])
+    emulate(fake)
+    monkeypatch.setattr(
+        "mcts_kernel.search", lambda *args, **options: trees.append(len(args[1])) or search(*args, **options)
+    )
+    thrifty = play(1000)
+    assert trees == [2] * 3 + [1] * 27
+    monkeypatch.setattr(Speed, "capture", lambda self, function: function)
+    assert evaluation.evaluate(tiny(), Speed(captured=True), Model(tiny(), 3), 1000) == thrifty and trees[-1] == 2
 
 
 def test_a_nan_network_gets_no_score(emulate):

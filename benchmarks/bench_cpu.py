@@ -1,0 +1,95 @@
+"""The CPU's path on one thread, beside an earlier release's: `small` with --tcsr, and the search alone.
+
+    mkdir old && git archive 5b3eb3f | tar -x -C old && python benchmarks/bench_cpu.py old
+
+The checkouts take turns, call by call, so that a machine whose speed drifts treats them alike.
+"""
+
+import argparse
+import contextlib
+import functools
+import io
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import bench
+import bench_search
+import torch
+from measure import seconds  # first: it puts the project on the import path
+
+import atari
+import config
+import eval as evaluation
+from speed import Speed, hardware, tune_process
+
+CALLS = {"update": 60, "acting step": 60, "sweep's slice": 8, "evaluation": 3, "4 trees": 30, "256 trees": 30}
+
+
+@functools.cache
+def pieces() -> dict[str, Callable[[], Any]]:
+    tune_process()
+    torch.set_num_threads(1)
+    cfg = config.preset("small", tcsr=True)
+    trainer = bench.filled_trainer(cfg, speed := Speed.choose(cfg))
+    replay, step = trainer.replay, atari.Games.step
+
+    def learn() -> None:
+        trainer.update = 1
+        trainer.learn()
+
+    def act() -> None:
+        trainer.steps = replay.size = cfg.random_steps
+        trainer.act()
+        replay.size = cfg.capacity
+
+    def sweep() -> None:
+        replay.swept = 0
+        trainer.reanalyse(replay)
+
+    started = atari.Games(cfg, list(range(32)), cfg.eval_max_frames)
+
+    def evaluate() -> None:
+        """Four of 32 games last 100 steps, and the rest are called over after 10. Their start-up is not counted."""
+        steps = iter(range(1, 101))
+
+        def uneven(action: torch.Tensor) -> atari.Step:
+            over = {10: range(4, 32), 100: range(4)}.get(next(steps), ())
+            return step(started, action)._replace(scores=dict.fromkeys(over, 0.0))
+
+        games = mock.Mock(first_frame=started.first_frame, legal=started.legal, step=uneven)
+        with mock.patch.object(atari, "Games", return_value=games), contextlib.redirect_stderr(io.StringIO()):
+            evaluation.evaluate(cfg, speed, trainer.model, cfg.eval_max_frames)
+
+    searches = [bench_search.trivial(trees, Speed()) for trees in (4, 256)]
+    return dict(zip(CALLS, [learn, act, sweep, evaluate, *searches], strict=True))
+
+
+def once(name: str) -> float:
+    return seconds(pieces()[name])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("old", type=Path, help="a folder with the release")
+    torch.set_num_threads(1)
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for checkout in parser.parse_args().old, Path(__file__).parent.parent:
+            os.environ["CHECKOUT"] = str(checkout.resolve())
+            workers.append(stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))))
+            workers[-1].submit(once, "update").result()
+        print(f"Median milliseconds on {hardware('cpu')}:\n{'':<16}{'old':>9}{'this':>9}  speedup")
+        for name, calls in CALLS.items():
+            turns = [[worker.submit(once, name).result() for worker in workers] for _ in range(calls)]
+            old, new = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
+            print(f"{name:<16}{old:>9.1f}{new:>9.1f}{old / new:>8.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()
