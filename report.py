@@ -148,7 +148,11 @@ def gather(folders: list[RunFolder]) -> tuple[dict[Protocol, Table], list[str]]:
         if method in STAGES:
             notes.append(f"A {method} run, so not counted: {folder.path}")
             continue
-        variant = tuple(as_typed(*change) for change in folder.variant().items())
+        try:
+            variant = tuple(as_typed(*change) for change in folder.variant().items())
+        except UserError as error:  # such as a preset that this version does not have
+            notes.append(f"Not counted, as its settings cannot be read: {error}")
+            continue
         run = Run(folder, result["mean"], variant)
         if (first := pools[protocol, method][variant].setdefault(game, {}).setdefault(seed, run)) is not run:
             notes.append(

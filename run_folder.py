@@ -21,6 +21,7 @@ from files import reading
 from tcsr import Learner
 
 FORMAT = 1
+NOT_SETTINGS = "format", "chosen", "relative_paths", "datasets", "versions", "machine"  # in config.json
 
 
 class RunFolder:
@@ -79,7 +80,7 @@ class RunFolder:
         if not self.config_file.exists():
             return {}
         stored, cfg = self.description(), self.config(find_inputs=False)
-        found = {name: stored[name] for name in stored.get("chosen", ()) if name not in FIELDS}  # a fork's settings
+        found = {name: stored[name] for name in sorted(stored.keys() - {*FIELDS, *NOT_SETTINGS})}  # a fork's settings
         for name, value in changes(cfg).items():
             about = FIELDS[name].metadata
             if not (about["inert"] or why_idle(cfg, name) or about["group"] == "XTRA" and not cfg.xtra):

@@ -68,6 +68,7 @@ def run(
 ) -> dict[str, Any] | None:
     """Start or continue a run in its folder, and score it when it ends."""
     folder, speed = RunFolder.of(asked), Speed.choose(asked)
+    asked = dataclasses.replace(asked, out=str(folder.path)) if asked.experiment else asked  # its name is now fixed
     folder.check_matches(cfg := folder.as_begun(asked, typed))
     if result := folder.result():
         terminal.say(f"{folder.path} is already finished, with a mean score of {result['mean']:.1f}.")

@@ -1,4 +1,4 @@
-"""The CPU's path on one thread, beside an earlier release's: `small` with --tcsr, and the search alone.
+"""The CPU's path on one thread, beside an earlier release's: a preset with --tcsr, and the search alone.
 
     mkdir old && git archive 5b3eb3f | tar -x -C old && python benchmarks/bench_cpu.py old
 
@@ -28,20 +28,30 @@ import config
 import eval as evaluation
 from speed import Speed, hardware, tune_process
 
-CALLS = {"update": 60, "acting step": 60, "sweep's slice": 8, "evaluation": 3, "4 trees": 30, "256 trees": 30}
+CALLS = {
+    "small": {"update": 60, "acting step": 60, "sweep's slice": 8, "evaluation": 2, "4 trees": 20, "256 trees": 20},
+    "paper": {"update": 3, "update, BN pooled": 3, "acting step": 10, "sweep's slice": 2},
+}
 
 
 @functools.cache
-def pieces() -> dict[str, Callable[[], Any]]:
+def pieces(preset: str) -> dict[str, Callable[[], Any]]:
     tune_process()
     torch.set_num_threads(1)
-    cfg = config.preset("small", tcsr=True)
+    cfg = config.preset(preset, tcsr=True)
     trainer = bench.filled_trainer(cfg, speed := Speed.choose(cfg))
     replay, step = trainer.replay, atari.Games.step
 
     def learn() -> None:
         trainer.update = 1
         trainer.learn()
+
+    def pooled() -> None:
+        """A release that has no such setting always pools."""
+        with contextlib.ExitStack() as stack:
+            for part in cfg, trainer.learner.consistency, trainer.learner.change:
+                stack.enter_context(mock.patch.dict(vars(part), batch_norm="pooled"))
+            learn()
 
     def act() -> None:
         trainer.steps = replay.size = cfg.random_steps
@@ -66,29 +76,32 @@ def pieces() -> dict[str, Callable[[], Any]]:
         with mock.patch.object(atari, "Games", return_value=games), contextlib.redirect_stderr(io.StringIO()):
             evaluation.evaluate(cfg, speed, trainer.model, cfg.eval_max_frames)
 
-    searches = [bench_search.trivial(trees, Speed()) for trees in (4, 256)]
-    return dict(zip(CALLS, [learn, act, sweep, evaluate, *searches], strict=True))
+    searches = {f"{trees} trees": bench_search.trivial(trees, Speed()) for trees in (4, 256)}
+    parts = {"update": learn, "update, BN pooled": pooled, "acting step": act, "sweep's slice": sweep}
+    return parts | {"evaluation": evaluate} | searches
 
 
-def once(name: str) -> float:
-    return seconds(pieces()[name])
+def once(preset: str, name: str) -> float:
+    return seconds(pieces(preset)[name])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("old", type=Path, help="a folder with the release")
+    parser.add_argument("--preset", default="small", choices=CALLS)
+    args = parser.parse_args()
     torch.set_num_threads(1)
     with contextlib.ExitStack() as stack:
         workers = []
-        for checkout in parser.parse_args().old, Path(__file__).parent.parent:
+        for checkout in args.old, Path(__file__).parent.parent:
             os.environ["CHECKOUT"] = str(checkout.resolve())
             workers.append(stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))))
-            workers[-1].submit(once, "update").result()
-        print(f"Median milliseconds on {hardware('cpu')}:\n{'':<16}{'old':>9}{'this':>9}  speedup")
-        for name, calls in CALLS.items():
-            turns = [[worker.submit(once, name).result() for worker in workers] for _ in range(calls)]
+            workers[-1].submit(once, args.preset, "update").result()
+        print(f"Median milliseconds on {hardware('cpu')}:\n{'':<20}{'old':>9}{'this':>9}  speedup")
+        for name, calls in CALLS[args.preset].items():
+            turns = [[worker.submit(once, args.preset, name).result() for worker in workers] for _ in range(calls)]
             old, new = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
-            print(f"{name:<16}{old:>9.1f}{new:>9.1f}{old / new:>8.2f}x", flush=True)
+            print(f"{name:<20}{old:>9.1f}{new:>9.1f}{old / new:>8.2f}x", flush=True)
 
 
 if __name__ == "__main__":

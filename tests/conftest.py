@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -18,6 +19,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each stage of XTRA collects garbage. That need not look through all of PyTorch, nor what earlier tests keep."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

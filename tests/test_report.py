@@ -224,10 +224,10 @@ def test_xtras_ablations_have_columns_of_their_own_and_its_games_share_them(caps
 def test_a_released_run_and_a_forks_setting_are_variants(capsys):
     folders = [finish("Breakout", "tcsr", seed, 30.5, settings={}) for seed in range(4)]
     edit(folders[0], remove=("batch_norm", "sticky_actions", "experiment", "start_from", "chosen"))
-    edit(folders[1], my_weight=2.0, chosen=["tcsr", "my_weight"])
-    edit(folders[2], my_weight=0.0)
+    edit(folders[1], my_weight=2.0)
+    edit(folders[2], preset="mine")
     assert list(means(capsys)) == ["tcsr", "tcsr batch-norm=pooled", "tcsr my-weight=2"]
-    assert "30.5 (2)" in printed(capsys)
+    assert "its settings cannot be read: runs/Breakout-tcsr-2" in printed(capsys)
 
 
 def test_aggregates_and_differences_are_over_the_games_that_all_share(capsys):

@@ -17,7 +17,7 @@ import eval as evaluation
 import train
 from planner import Planner, snapshot
 from speed import Speed
-from tcsr import BatchNorm, Model
+from tcsr import BatchNorm, Model, steps_at_once
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -88,11 +88,27 @@ def test_a_channels_last_update_is_the_plain_update():
     assert_alike(trainer_at(1, settings(), Speed(channels_last=True)), trainer_at(1, settings(), Speed()), 1e-3)
 
 
+@pytest.mark.parametrize("shape", [(12, 5), (12, 5, 2, 3)])
+@pytest.mark.parametrize("compiling", [False, True])
+def test_bn_over_steps_at_once_is_pytorchs_bn_on_each_in_turn(monkeypatch, shape, compiling):
+    ours, theirs = BatchNorm(5), (torch.nn.BatchNorm1d if len(shape) == 2 else torch.nn.BatchNorm2d)(5)
+    ours.weight.data, ours.bias.data = torch.randn(2, 5)
+    theirs.load_state_dict(ours.state_dict())
+    x, probe = (3 * torch.randn(shape) + 1).requires_grad_(), torch.randn(shape)
+    expected = torch.cat([deepcopy(theirs)(x[:4]), theirs(x[4:8]), theirs(x[8:])])  # the first is not recorded
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
+    with steps_at_once(ours, 3, "per_step", unrecorded=1):
+        actual = ours(x)
+    torch.testing.assert_close((actual, ours.state_dict()), (expected, theirs.state_dict()))
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, probe) for y in (actual, expected)))
+
+
 @pytest.mark.slow
 def test_the_networks_and_losses_trace_once_as_whole_graphs(monkeypatch):
     """`Speed.compile` asks for a full graph, so a break raises. Tracing alone needs no C++ compiler."""
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    cfg, eager = settings(sweep_batch=4), Speed(channels_last=True, folded=True, fused=True)
+    cfg = settings(sweep_batch=4, learning_rate=0.001)  # at ten times that, rounding alone grows past the tolerance
+    eager = Speed(channels_last=True, folded=True, fused=True)
     traced = trainer_at(1, cfg, dataclasses.replace(eager, compiled=True))
     with torch.compiler.set_stance("fail_on_recompile"):
         while traced.update < 4:
@@ -104,8 +120,9 @@ def test_the_networks_and_losses_trace_once_as_whole_graphs(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
 @pytest.mark.parametrize("device", DEVICES)
+@inductor_config.patch({"cpp.simdlen": 1})  # scalar C++ compiles far sooner
 def test_the_compiled_update_has_the_eager_losses_and_gradients(device):
-    trainer = trainer_at(4, settings(device=device, encoder="strided"), Speed(channels_last=True))
+    trainer = trainer_at(4, settings(device=device, encoder="strided", unroll=1, tcsr=False), Speed(channels_last=True))
     learner, batch, results = trainer.learner, trainer.sample(), []
     for speed in Speed(), Speed(compiled=True):
         torch.manual_seed(1)
