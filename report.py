@@ -40,7 +40,10 @@ def interquartile_mean(scores: Scores) -> np.ndarray:
     """The mean of the middle half of all runs. Like rliable, it trims a quarter rounded down to whole runs."""
     pooled = np.concatenate(scores, -1)
     weight = np.concatenate([np.full(runs.shape[-1], 1 / runs.shape[-1] / len(scores)) for runs in scores])
-    order, trim = pooled.argsort(-1), len(weight) // 4 / len(weight)
+    cut = len(weight) // 4
+    if weight.min() == weight.max():  # the usual case, and several times quicker
+        return np.sort(pooled)[..., cut : len(weight) - cut].mean(-1)
+    order, trim = pooled.argsort(-1), cut / len(weight)
     kept = np.diff(weight[order].cumsum(-1).clip(trim, 1 - trim), prepend=trim)
     return (np.take_along_axis(pooled, order, -1) * kept).sum(-1) / (1 - 2 * trim)
 
