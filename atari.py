@@ -4,7 +4,7 @@ import difflib
 import re
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -192,6 +192,6 @@ class Games:
         )
 
 
-def start(cfg: Config, n: int, cap: int, purpose: str, *count: int, screen: tuple[int, int] | None = None) -> Games:
-    """`n` copies of the run's game, cut at `cap` frames, each with a seed of its own for this `purpose`."""
-    return Games(cfg, [cfg.seed_for(purpose, *count, i) for i in range(n)], cap, screen)
+def start(cfg: Config, which: range, cap: int, *purpose: Any, screen: tuple[int, int] | None = None) -> Games:
+    """Copies of the run's game, cut at `cap` frames. Each has its seed from its number in `which` and the `purpose`."""
+    return Games(cfg, [cfg.seed_for(*purpose, i) for i in which], cap, screen)

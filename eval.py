@@ -40,26 +40,28 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
     Only an environment's first game counts: taking the first games to end would favour short ones.
     Anything that appears in `stop` interrupts it.
     """
-    n = cfg.eval_episodes
-    games = atari.start(cfg, n, max_frames, "evaluation game")
-    planner = Planner(cfg, speed, model, explore=False)
+    n, planner = cfg.eval_episodes, Planner(cfg, speed, model, explore=False)
+    size = n if speed.compiled or speed.captured else 1  # these need fixed shapes. Otherwise a game leaves as it ends
+    groups = [range(first, first + size) for first in range(0, n, size)]
+    playing = {group: atari.start(cfg, group, max_frames, "evaluation game") for group in groups}
+    frames = [torch.cat([games.first_frame for games in playing.values()]).to(cfg.device)] * cfg.stack
+    legal, finished = playing[groups[0]].legal, dict[int, tuple[float, bool]]()
     torch.manual_seed(cfg.seed_for("evaluation"))
-    frames, action = [games.first_frame.to(cfg.device)] * cfg.stack, torch.zeros(n, dtype=torch.int64)
-    finished: dict[int, tuple[float, bool]] = {}
     layout = "evaluating |{bar:8}| step {n} of at most {total}, {elapsed} | {desc}"
     with terminal.bar(math.ceil(max_frames / atari.FRAME_SKIP), layout, leave=False) as bar:
-        while len(finished) < n:
+        while rows := [env for group in playing for env in group]:
             if stop:
                 raise KeyboardInterrupt
-            playing = [env for env in range(n) if env not in finished or speed.compiled or speed.captured]
-            plan = (planner if len(playing) == n else partial(planner.only, playing))(torch.cat(frames, 1), games.legal)
+            plan = (planner if len(rows) == n else partial(planner.only, rows))(torch.cat(frames, 1), legal)
             if not plan.value.isfinite().all():
                 raise UserError("the network gives NaN values, so it cannot be evaluated")
-            action[playing] = choose(plan.policy).cpu()
-            step = games.step(action)
-            frames = [*frames[1:], step.frame.to(cfg.device)]
-            for env, score in step.scores.items():
-                finished.setdefault(env, (score, bool(step.cut[env])))
+            frames = [*frames[1:], frames[-1].clone()]
+            for (group, games), action in zip(playing.items(), choose(plan.policy).split(size), strict=True):
+                step = games.step(action)
+                frames[-1][group.start : group.stop] = step.frame
+                for i, score in step.scores.items():
+                    finished.setdefault(group[i], (score, bool(step.cut[i])))
+            playing = {group: games for group, games in playing.items() if not finished.keys() >= set(group)}
             bar.set_description_str(f"{len(finished)} of {n} games over", refresh=False)
             bar.update()
     return Evaluation([finished[env][0] for env in range(n)], [finished[env][1] for env in range(n)], max_frames)

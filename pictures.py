@@ -69,7 +69,7 @@ def draw(wanted: dict[str, str], agents: list[Agent], at: int) -> None:
 def console(cfg: Config, seed_from: Config, screen: tuple[int, int] | None = None) -> atari.Games:
     """The console of an evaluation's first game. Given the same actions, every such copy shows the same game."""
     cfg = dataclasses.replace(cfg, seed=seed_from.seed, sticky_actions=seed_from.sticky_actions)
-    return atari.start(cfg, 1, seed_from.eval_max_frames, "evaluation game", screen=screen)
+    return atari.start(cfg, range(1), seed_from.eval_max_frames, "evaluation game", screen=screen)
 
 
 def play(agent: Agent) -> Iterator[Moment]:

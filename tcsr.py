@@ -111,11 +111,11 @@ class Motion(nn.Module):
 
     def __init__(self, stack: int, C: int) -> None:
         super().__init__()
-        pick = torch.eye(stack * C)  # as one matrix, it is one pass over the pixels
-        self.mix = nn.Buffer(torch.cat([24 * (pick[:, C:] - pick[:, :-C]), pick[:, -C:]], 1), persistent=False)
+        self.last = (stack - 1) * C  # where the last frame begins
 
     def forward(self, stack: Tensor) -> Tensor:
-        return torch.bmm(self.mix.T.repeat(len(stack), 1, 1), stack.flatten(2)).view(stack.shape)
+        changes = stack[:, stack.shape[1] - self.last :] - stack[:, : self.last]
+        return torch.cat([changes.mul_(24), stack[:, self.last :]], 1)
 
 
 def representation(cfg: Config) -> nn.Sequential:
@@ -216,8 +216,8 @@ class Model(nn.Module):
         latent = self.dynamics(latent.permute(0, 3, 1, 2), action)
         hidden, memory = self.prefix.remember(self.prefix.read(latent), memory)
         value, policy = self.prediction(latent)
-        prefix = to_scalar(self.prefix.head(hidden), self.resolution)
-        return latent.permute(0, 2, 3, 1), memory, prefix, to_scalar(value, self.resolution), policy
+        prefix, value = to_scalar(torch.stack([self.prefix.head(hidden), value]), self.resolution)
+        return latent.permute(0, 2, 3, 1), memory, prefix, value, policy
 
 
 class UpBlock(nn.Module):
@@ -242,8 +242,8 @@ def decoder(cfg: Config) -> nn.Sequential:
 # Losses.
 
 
-def jitter(frames: Tensor, shift: int) -> tuple[Tensor, Tensor]:
-    """uint8 [B, C, H, W], shifted at random, and a random scale [B, 1, 1, 1] that brings each sample near 0..1."""
+def augment(frames: Tensor, shift: int) -> Tensor:
+    """uint8 [B, C, H, W] to floats near 0..1, with one random shift and brightness for all C of a sample."""
     (B, C, H, W), device = frames.shape, frames.device
     down, across = torch.randint(-shift, shift + 1, (2, B, 1, 1), device=device)
     brightness = 1 + 0.05 * torch.randn(B, 1, 1, 1, device=device).clamp(-2, 2)
@@ -251,13 +251,8 @@ def jitter(frames: Tensor, shift: int) -> tuple[Tensor, Tensor]:
     y = (torch.arange(H, device=device)[:, None] + down).clamp(0, H - 1)
     x = (torch.arange(W, device=device) + across).clamp(0, W - 1)
     shifted = frames.flatten(2).gather(2, (y * W + x).view(B, 1, H * W).expand(B, C, H * W))
-    return shifted.view(B, C, H, W), brightness / 255
-
-
-def augment(frames: Tensor, shift: int) -> Tensor:
-    """uint8 [B, C, H, W] to floats near 0..1, with one random shift and brightness for all C of a sample."""
-    shifted, scale = jitter(frames, shift)
-    return shifted.float().mul_(scale)
+    dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else torch.float32  # the first layer's, at once
+    return shifted.view(B, C, H, W).to(dtype).mul_((brightness / 255).to(dtype))
 
 
 class SimSiam(nn.Module):
@@ -321,10 +316,10 @@ class Learner(nn.Module):
         All steps share one augmentation, or the changes that TCSR learns from would be mostly noise.
         """
         cfg, K, C = self.cfg, self.cfg.unroll, self.cfg.channels
-        frames, scale = jitter(frames, cfg.shift)  # still bytes, which are cheaper to copy into stacks
-        stacks = torch.stack([frames[:, k * C : (k + cfg.stack) * C] for k in range(K + 1)]).float().mul_(scale)
+        frames = augment(frames, cfg.shift)
+        stacks = torch.cat([frames[:, k * C : (k + cfg.stack) * C] for k in range(K + 1)])
         with steps_at_once(self.model.representation, K + 1, cfg.batch_norm, unrecorded=1):  # EfficientZero has no s̃_0
-            latents = self.model.representation(stacks.flatten(0, 1))
+            latents = self.model.representation(stacks)
         if cfg.batch_norm == "per_step":  # it also shows the targets to f, which only moves f's running statistics
             with steps_at_once(self.model.prediction, K, cfg.batch_norm):
                 self.model.prediction(latents[len(frames) :])
@@ -369,7 +364,7 @@ class Learner(nn.Module):
             figures[f"loss_{name}"] = per_sample.detach().mean()
         if self.decoder is not None:  # it only watches: no gradient of its loss reaches the agent
             seen = slice(min(B, cfg.decoder_batch))
-            pixel_error = F.mse_loss(self.decoder(latents[seen].detach()).float(), observation[seen])
+            pixel_error = F.mse_loss(self.decoder(latents[seen].detach()).float(), observation[seen].float())
             total, figures["loss_decoder"] = total + pixel_error, pixel_error.detach()
 
         with torch.no_grad():  # the rest is for the log: docs/learning.md says how to read it

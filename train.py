@@ -139,7 +139,7 @@ class Trainer:
         self.replays: list[Replay] = [window.replay for window in self.sources.windows]
         self.counts = [cfg.batch_size // len(self.replays) for _ in self.replays]
         if not cfg.offline:
-            self.games = atari.start(cfg, cfg.envs, cfg.max_frames, "game")
+            self.games = atari.start(cfg, range(cfg.envs), cfg.max_frames, "game")
             self.replay = Replay(cfg, self.games.legal, cfg.capacity, self.games.first_frame)
             self.replays, self.counts = [self.replay, *self.replays], [cfg.batch_size, *self.counts]
         self.reanalysed = [] if cfg.teachers else self.replays if cfg.offline else [self.replay]

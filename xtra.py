@@ -145,7 +145,7 @@ def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
     check_fits(cfg, T * E, "--dataset-steps")
     planner = Planner(cfg, speed, speed.place(learner.model, cfg.device))
     about = {name: getattr(cfg, name) for name in ("game", *FRAME_SETTINGS, "shards", "shard_steps")}
-    about["actions"] = atari.start(cfg, 1, cfg.max_frames, "game").minimal
+    about["actions"] = atari.start(cfg, range(1), cfg.max_frames, "game").minimal
     about["agent"] = zlib.crc32(b"".join(weight.numpy().tobytes() for weight in snapshots[-1].values()))
 
     layout, stopped = f"collecting {cfg.game} |{{bar:8}}| {{remaining}} left", terminal.stop_after(time_limit)
@@ -156,7 +156,7 @@ def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
                 bar.update(T)
                 continue
             planner.load(snapshot)
-            games = atari.start(cfg, E, min(cfg.max_frames, 12_000), "dataset game", i)
+            games = atari.start(cfg, range(E), min(cfg.max_frames, 12_000), "dataset game", i)
             replay = Replay(cfg, games.legal, T * E, games.first_frame)
             torch.manual_seed(cfg.seed_for("dataset", i))
             for _ in range(T):

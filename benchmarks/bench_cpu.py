@@ -9,12 +9,14 @@ import argparse
 import contextlib
 import functools
 import io
+import itertools
 import multiprocessing
 import os
 import statistics
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -29,7 +31,7 @@ import eval as evaluation
 from speed import Speed, hardware, tune_process
 
 CALLS = {
-    "small": {"update": 60, "acting step": 60, "sweep's slice": 8, "evaluation": 2, "4 trees": 20, "256 trees": 20},
+    "small": {"update": 60, "acting step": 60, "sweep's slice": 8, "evaluation": 3, "4 trees": 20, "256 trees": 20},
     "paper": {"update": 3, "update, BN pooled": 3, "acting step": 10, "sweep's slice": 2},
 }
 
@@ -40,7 +42,7 @@ def pieces(preset: str) -> dict[str, Callable[[], Any]]:
     torch.set_num_threads(1)
     cfg = config.preset(preset, tcsr=True)
     trainer = bench.filled_trainer(cfg, speed := Speed.choose(cfg))
-    replay, step = trainer.replay, atari.Games.step
+    replay = trainer.replay
 
     def learn() -> None:
         trainer.update = 1
@@ -62,18 +64,24 @@ def pieces(preset: str) -> dict[str, Callable[[], Any]]:
         replay.swept = 0
         trainer.reanalyse(replay)
 
-    started = atari.Games(cfg, list(range(32)), cfg.eval_max_frames)
+    @functools.cache
+    def started(seeds: tuple[int, ...], make: type[atari.Games] = atari.Games) -> atari.Games:
+        return make(cfg, list(seeds), cfg.eval_max_frames)
+
+    def uneven(_: config.Config, seeds: list[int], *__: Any) -> SimpleNamespace:
+        """Four of the 32 games last 100 steps, and the rest are called over after 10. Their start-up is not counted."""
+        games, steps = started(tuple(seeds)), itertools.count(1)
+        long = [cfg.seed_for("evaluation game", i) for i in range(4)]
+
+        def step(action: torch.Tensor) -> atari.Step:
+            t = next(steps)
+            over = [i for i, seed in enumerate(seeds) if t == (100 if seed in long else 10)]
+            return games.step(action)._replace(scores=dict.fromkeys(over, 0.0))
+
+        return SimpleNamespace(first_frame=games.first_frame, legal=games.legal, step=step)
 
     def evaluate() -> None:
-        """Four of 32 games last 100 steps, and the rest are called over after 10. Their start-up is not counted."""
-        steps = iter(range(1, 101))
-
-        def uneven(action: torch.Tensor) -> atari.Step:
-            over = {10: range(4, 32), 100: range(4)}.get(next(steps), ())
-            return step(started, action)._replace(scores=dict.fromkeys(over, 0.0))
-
-        games = mock.Mock(first_frame=started.first_frame, legal=started.legal, step=uneven)
-        with mock.patch.object(atari, "Games", return_value=games), contextlib.redirect_stderr(io.StringIO()):
+        with mock.patch.object(atari, "Games", uneven), contextlib.redirect_stderr(io.StringIO()):
             evaluation.evaluate(cfg, speed, trainer.model, cfg.eval_max_frames)
 
     searches = {f"{trees} trees": bench_search.trivial(trees, Speed()) for trees in (4, 256)}

@@ -1,5 +1,6 @@
 """Small runs, and stand-ins for ale-py's vector environment whose every frame and reward a test can predict."""
 
+import itertools
 import signal
 from types import SimpleNamespace
 
@@ -76,12 +77,20 @@ class Emulator:
 
 
 def labelled(length, reward=lambda env, game, t: 1):
-    """A game that lasts `length(env, game)` steps, and writes (env, game, t) into its first three pixels."""
+    """A game that lasts `length(env, game)` steps, and writes (env, game, t) into its first three pixels.
+
+    An emulator of one game takes its number from those made before it, as an evaluation makes one for each game.
+    """
+    made = itertools.count()
 
     class Labelled(Emulator):
+        def reset(self, seed):
+            self.first = next(made) if self.n == 1 else 0
+            return super().reset(seed)
+
         def move(self, env, action):
             game, t = self.game[env], self.t[env]
-            return reward(env, game, t), t + 1 == length(env, game)
+            return reward(self.first + env, game, t), t + 1 == length(self.first + env, game)
 
         def draw(self, env, screen):
             for i, number in enumerate((env, self.game[env], self.t[env])):

@@ -63,6 +63,12 @@ def test_there_is_no_root_noise(emulate, monkeypatch):
     torch.testing.assert_close(priors, [torch.full((3, 2), 1 / 3)])
 
 
+def test_finished_games_are_not_emulated(emulate, idle):
+    moves = []
+    emulate(labelled(lambda env, game: (3, 30)[env], reward=lambda env, game, t: moves.append(env) or 1))
+    assert play(1000).scores == [3, 30] == [moves.count(0), moves.count(1)]
+
+
 def test_finished_games_are_not_searched_and_the_others_are_played_as_if_they_were(emulate, monkeypatch):
     fake, search, trees = labelled(lambda env, game: (3, 30)[env]), mcts_kernel.search, []
     move = fake.move

@@ -152,7 +152,7 @@ def test_what_would_surprise_gets_one_warning(capsys, flags, warning):
 
 def test_sticky_actions_change_the_game_and_repeat_from_a_seed():
     def checksum(chance):
-        games = atari.start(tiny(game="Boxing", sticky_actions=chance), 1, 1000, "game")
+        games = atari.start(tiny(game="Boxing", sticky_actions=chance), range(1), 1000, "game")
         for step in range(40):
             games.step(torch.tensor([2 + step % 4]))
         return games.checksum

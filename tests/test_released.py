@@ -99,7 +99,7 @@ def check_update(name, monkeypatch, **changes):
         **changes,
     )
     trainer, batch, gradients = train.Trainer(cfg, Speed.choose(cfg)), make_batch(case), {}
-    monkeypatch.setattr(tcsr, "jitter", lambda frames, shift: (frames, torch.tensor(1 / 255)))
+    monkeypatch.setattr(tcsr, "augment", lambda frames, shift: frames / 255)
     monkeypatch.setattr(config.Config, "learning_rate_at", lambda self, update: case["learning_rate"])
     monkeypatch.setattr(trainer, "sample", lambda: batch)
     give_weights(trainer.learner.train(case["bn"] != "frozen"))
