@@ -60,22 +60,13 @@ TABLE_1 = {  # of the TCSR paper, with those columns
     "Seaquest": (68.4, 42054.7, 683.3, 384.5, 301.2, 583.1, 1100.2, 1017.4, 690.4),
     "UpNDown": (533.4, 11693.2, 3350.3, 2955.2, 3180.8, 28138.5, 17264.2, 5010.5, 8081.5),
 }
-TABLE_3 = {  # of the XTRA paper: five seeds
-    "Alien": (569.69, 807.5, 814.06, 1388.12, 1194.38),
-    "Amidar": (93, 104.34, 76.47, 97.38, 79.59),
-    "Assault": (1450.19, 1356.53, 1236.19, 1215.12, 1214.72),
-    "BankHeist": (303.12, 316.56, 270.62, 270, 364.06),
-    "Carnival": (3865.31, 4867.5, 4155.62, 2601.88, 3814.38),
-    "Centipede": (7596.38, 6179.25, 5380.41, 5300.03, 3950.88),
-    "DemonAttack": (10470.78, 8051.25, 27574.06, 8117.81, 16490.47),
-    "MsPacman": (1109.69, 1960, 1865.94, 1228.44, 1134.38),
-    "Phoenix": (20875.94, 10988.44, 10521.88, 15803.44, 14709.06),
-    "WizardOfWor": (1275, 687.5, 1056.25, 990.62, 915.62),
-}
 REFERENCES = {game: Reference(*map(float, (*row[:2], *row[-2:]))) for game, row in TABLE_1.items()}
 REFERENCES |= {"Centipede": Reference(2090.9, 12017.0), "Phoenix": Reference(761.4, 7242.6)}  # from Table 3
 REFERENCES |= {"WizardOfWor": Reference(563.5, 4756.5)}
-XTRA_SCORES = {game: round(sum(seeds) / len(seeds), 2) for game, seeds in TABLE_3.items()}
+
+# The means of XTRA's Table 3, for its shooters and for its maze games.
+XTRA_SCORES = dict(Assault=1294.55, Carnival=3860.94, Centipede=5681.39, DemonAttack=14140.88, Phoenix=14579.75)
+XTRA_SCORES |= dict(Alien=954.75, Amidar=90.16, BankHeist=304.88, MsPacman=1459.69, WizardOfWor=985.0)
 
 # XTRA's Table 5. A shooter or a maze game pretrains on the other four, and any other game on the diverse ones.
 SHOOTERS = "Assault", "Carnival", "Centipede", "DemonAttack", "Phoenix"
@@ -183,13 +174,8 @@ class Games:
         scores = {int(env): float(self.score[env]) for env in np.flatnonzero(finished)}
         self.score[finished] = 0
         self.checksum = zlib.crc32(frame.tobytes() + reward.tobytes(), self.checksum)
-        return Step(
-            frame=channels_first(frame),
-            reward=torch.tensor(reward, dtype=torch.float32),
-            terminal=torch.tensor(over | life_lost),
-            cut=torch.tensor(cut & ~over),
-            scores=scores,
-        )
+        terminal, cut = torch.tensor(over | life_lost), torch.tensor(cut & ~over)
+        return Step(channels_first(frame), torch.tensor(reward, dtype=torch.float32), terminal, cut, scores)
 
 
 def start(cfg: Config, which: range, cap: int, *purpose: Any, screen: tuple[int, int] | None = None) -> Games:

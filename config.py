@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 VERSION = "0.2.0"
+MOST = 10_000_000  # steps or updates
 
 
 class UserError(Exception):
@@ -47,70 +48,26 @@ learning = partial(setting, group="learning")
 added_loss = partial(setting, group="added losses", affects="fine-tuning")
 watching = partial(setting, group="evaluation and the log", inert=True)
 transfer = partial(setting, group="XTRA", affects="fine-tuning")
+collecting = partial(transfer, affects="dataset", needs="snapshots", unless="offline")
+windowing = partial(transfer, affects="teacher", needs="xtra offline")
 
 # Presets list only their differences from the defaults, which are the TCSR paper's Table 2.
 RELEASED = dict(gradient_scale=0.5, projector_width=1024, predictor_width=512)
-CHEAP = dict(
-    grey=True,
-    encoder="strided",
-    one_hot_actions=True,
-    optimiser="adamw",
-    weight_decay=0.01,
-    discount=0.97,
-    decoder_batch=16,
-    batch_norm="pooled",
-)
-SMALL = CHEAP | dict(
-    updates=21_000,
-    envs=16,
-    frame_size=64,
-    planes=32,
-    lstm_size=64,
-    support=30,
-    resolution=10,
-    projector_width=128,
-    simulations=16,
-    acting_every=50,
-    target_every=700,
-    target_lag=False,
-    unroll=3,
-    horizon=3,
-    batch_size=64,
-    shift=2,
-    value_weight=2.0,
-    learning_rate=0.002,
-    eval_max_frames=12_000,
-    checkpoint_every=1000,
-    dataset_steps=96_000,
-    dataset_games=16,
-)
-SMOKE = CHEAP | dict(
-    steps=200,
-    updates=40,
-    envs=4,
-    max_frames=240,
-    frame_size=32,
-    planes=8,
-    lstm_size=16,
-    support=10,
-    projector_width=32,
-    predictor_width=16,
-    simulations=4,
-    acting_every=5,
-    target_every=10,
-    batch_size=16,
-    shift=2,
-    value_weight=1.0,
-    learning_rate=0.001,
-    eval_episodes=2,
-    eval_max_frames=400,
-    log_every=5,
-    checkpoint_every=10,
-    snapshots=2,
-    dataset_steps=240,
-    dataset_games=3,
-    window_steps=120,
-)
+CHEAP = dict(grey=True, encoder="strided", one_hot_actions=True, batch_norm="pooled")
+CHEAP |= dict(optimiser="adamw", weight_decay=0.01, discount=0.97, decoder_batch=16)
+
+SMALL = CHEAP | dict(updates=21_000, envs=16, eval_max_frames=12_000, checkpoint_every=1000)
+SMALL |= dict(frame_size=64, planes=32, lstm_size=64, support=30, resolution=10, projector_width=128)  # networks
+SMALL |= dict(simulations=16, acting_every=50, target_every=700, target_lag=False, unroll=3, horizon=3)  # targets
+SMALL |= dict(batch_size=64, shift=2, value_weight=2.0, learning_rate=0.002)  # learning
+SMALL |= dict(dataset_steps=96_000, dataset_games=16)  # XTRA
+
+SMOKE = CHEAP | dict(steps=200, updates=40, envs=4, max_frames=240, eval_episodes=2, eval_max_frames=400)
+SMOKE |= dict(frame_size=32, planes=8, lstm_size=16, support=10, projector_width=32, predictor_width=16)  # networks
+SMOKE |= dict(simulations=4, acting_every=5, target_every=10)  # targets
+SMOKE |= dict(batch_size=16, shift=2, value_weight=1.0, learning_rate=0.001, log_every=5, checkpoint_every=10)
+SMOKE |= dict(snapshots=2, dataset_steps=240, dataset_games=3, window_steps=120)  # XTRA
+
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
     "efficientzero": RELEASED,
@@ -128,8 +85,8 @@ class Config:
     tcsr: bool = everyday(False, "add the loss on the change between latents", affects="fine-tuning")
     seed: int = everyday(0, "decides every random draw", (0, 2**32 - 1), affects="fine-tuning")
     preset: str = everyday("paper", "where the other settings start from", tuple(PRESETS))
-    steps: int = everyday(100_000, "agent steps, over all environments", (2, 10_000_000), unless="offline")
-    updates: int = everyday(120_000, "gradient updates", (1, 10_000_000))
+    steps: int = everyday(100_000, "agent steps, over all environments", (2, MOST), unless="offline")
+    updates: int = everyday(120_000, "gradient updates", (1, MOST))
     decoder: bool = added_loss(False, "also train a decoder, for eval.py --dream; the agent is unchanged", inert=True)
 
     xtra: bool = everyday(False, "pretrain on other games, then fine-tune", affects="fine-tuning")
@@ -142,18 +99,13 @@ class Config:
                                 affects="fine-tuning", unless="xtra as_source offline")
     load: str = transfer("all", "how much of the student to load", ("representation", "dynamics", "all"))
     mix_sources: bool = transfer(True, "keep learning the source games while fine-tuning")
-    task_weights: bool = transfer(True, "weight each source by how its gradient agrees with the target's",
-                                  needs="mix_sources")
+    task_weights: bool = transfer(True, "weight a source by how its gradient agrees with ours", needs="mix_sources")
     snapshots: int = transfer(12, "networks kept along a run, to collect a dataset with", (0, 100),
                               affects="source", unless="offline")
-    dataset_steps: int = transfer(1_000_000, "steps in a collected dataset", (1, 10_000_000),
-                                  affects="dataset", needs="snapshots", unless="offline")
-    dataset_games: int = transfer(64, "games that each snapshot plays side by side, a shard each", (1, 256),
-                                  affects="dataset", needs="snapshots", unless="offline")
-    window_steps: int = transfer(20_000, "steps of each dataset on the device at a time", (1, 10_000_000),
-                                 affects="teacher", needs="xtra offline")
-    dataset_passes: int = transfer(3, "times that each shard enters that window", (1, 1000),
-                                   affects="teacher", needs="xtra offline")
+    dataset_steps: int = collecting(1_000_000, "steps in a collected dataset", (1, MOST))
+    dataset_games: int = collecting(64, "games that each snapshot plays side by side, a shard each", (1, 256))
+    window_steps: int = windowing(20_000, "steps of each dataset on the device at a time", (1, MOST))
+    dataset_passes: int = windowing(3, "times that each shard enters that window", (1, 1000))
 
     out: str = everyday("", "the run's folder, if not runs/<game>-<method>-<preset>-s<seed>", free=True)
     device: str = computing("cpu", "where to compute", ("cpu", "cuda"), affects="speed")
@@ -162,7 +114,7 @@ class Config:
     precision: str = computing("auto", "auto: bf16 where it is fast", ("auto", "bf16", "fp32"), affects="speed")
     search: str = computing("auto", "auto: the Triton kernel on a GPU", ("auto", "plain", "triton"), affects="speed")
     sweep_batch: int = computing(0, "positions reanalysed at once; 0: to suit the device", (0, 65_536))
-    checkpoint_every: int = computing(5000, "updates between checkpoints", (1, 10_000_000))
+    checkpoint_every: int = computing(5000, "updates between checkpoints", (1, MOST))
     tensorboard: bool = watching(False, "mirror the log for TensorBoard", free=True)
     log_every: int = watching(100, "updates between log lines", (1, 100_000), affects="fine-tuning")
 
@@ -185,18 +137,16 @@ class Config:
 
     simulations: int = searching(50, "simulations per search", (1, 500))
     discount: float = searching(0.997**4, "discount per agent step", (0, 1))
-    noise_concentration: float = searching(0.3, "of the Dirichlet noise at the root", (0.01, 100),
+    noise_concentration: float = searching(0.3, "of the root's Dirichlet noise", (0.01, 100),
                                            needs="noise_share", unless="teachers")
     noise_share: float = searching(0.25, "share of that noise in the root's prior", (0, 1), unless="teachers")
 
     random_share: float = replaying(0.02, "share of the steps played before learning", (0, 1), unless="offline")
     collect_share: float = replaying(5 / 6, "share of the updates during which steps are collected", (0.01, 1))
-    acting_every: int = replaying(100, "updates between refreshes of the acting network", (1, 10_000_000),
-                                  unless="offline")
-    target_every: int = replaying(200, "updates between target refreshes and their sweeps", (1, 10_000_000))
+    acting_every: int = replaying(100, "updates between refreshes of the acting network", (1, MOST), unless="offline")
+    target_every: int = replaying(200, "updates between target refreshes and their sweeps", (1, MOST))
     target_lag: bool = replaying(True, "give the target network the weights of the refresh before", unless="teachers")
-    value_target: str = replaying("network", "the value that returns bootstrap from", ("network", "search"),
-                                  unless="teachers")
+    value_target: str = replaying("network", "what returns bootstrap from", ("network", "search"), unless="teachers")
     reanalysed_share: float = replaying(0.99, "share of policy targets from the last sweep", (0, 1), unless="teachers")
     unroll: int = replaying(5, "steps the model is unrolled in learning", (1, 32))
     td_steps: int = replaying(5, "rewards in the return of fresh data", (1, 32))
@@ -214,19 +164,16 @@ class Config:
     learning_rate: float = learning(0.2, "at its peak; a tenth of it once collection ends", (0, 10))
     weight_decay: float = learning(0.0001, "on all weights", (0, 1))
     max_gradient_norm: float = learning(5.0, "where gradients are clipped", (0.001, 10**6))
-    decoder_batch: int = added_loss(64, "positions of each batch that the decoder learns from", (2, 4096),
-                                    inert=True, needs="decoder")
+    decoder_batch: int = added_loss(64, "samples that the decoder learns from", (2, 4096), inert=True, needs="decoder")
 
     eval_episodes: int = watching(32, "whole games in an evaluation", (1, 256))
     eval_max_frames: int = watching(108_000, "frames at which a game of the final evaluation is cut", (4, 1_000_000))
-    eval_every: int = watching(0, "updates between evaluations during training; 0: none", (0, 10_000_000),
-                               affects="fine-tuning")
+    eval_every: int = watching(0, "updates between evaluations in training; 0: none", (0, MOST), affects="fine-tuning")
 
     batch_norm: str = learning("per_step", "normalise each unrolled step apart, or all as one batch",
                                ("per_step", "pooled"), before="pooled")
     sticky_actions: float = playing(0.0, "the chance that a frame repeats the action before", (0, 1))
-    experiment: str = everyday("", "put the run under runs/NAME/, in a folder named for its settings", free=True,
-                               unless="out")
+    experiment: str = everyday("", "put the run in runs/NAME/, named for its settings", free=True, unless="out")
     start_from: str = learning("", "begin a new run from this run's weights", affects="fine-tuning")
     # New settings go here, last: a Config can be made by position.
     # fmt: on

@@ -129,20 +129,10 @@ def plant(N: int, legal: Tensor, ties: Tensor | None) -> Tree:
     A, B = legal.shape
     floats = functools.partial(torch.zeros, dtype=torch.float32, device=legal.device)
     integers = functools.partial(torch.zeros, dtype=torch.int64, device=legal.device)
-    return Tree(
-        parent=integers(N, B) - 1,
-        action=integers(N, B),
-        depth=integers(N, B),
-        child=integers(N, A, B),
-        visits=floats(N, B),
-        value_sum=floats(N, B),
-        reward=floats(N, B),
-        prefix=floats(N, B),
-        value=floats(N, B),
-        prior=floats(N, A, B),
-        ties=floats(N, A, B) if ties is None else ties.contiguous(),
-        legal=legal,
-    )
+    parent, action, depth, child = integers(N, B) - 1, integers(N, B), integers(N, B), integers(N, A, B)
+    visits, value_sum, reward, prefix, value = (floats(N, B) for _ in range(5))
+    ties = floats(N, A, B) if ties is None else ties.contiguous()
+    return Tree(parent, action, depth, child, visits, value_sum, reward, prefix, value, floats(N, A, B), ties, legal)
 
 
 # The plain search. Paths differ in length, so each walk takes `steps` steps, enough for the longest, and a tree that
@@ -245,32 +235,14 @@ def jitted() -> Any:
 
 
 def _advance(
-    parent: tl.tensor,
-    action: tl.tensor,
-    depth: tl.tensor,
-    child: tl.tensor,
-    visits: tl.tensor,
-    value_sum: tl.tensor,
-    reward: tl.tensor,
-    prefix: tl.tensor,
-    value: tl.tensor,
-    prior: tl.tensor,
-    ties: tl.tensor,
-    legal: tl.tensor,
-    leaf: tl.tensor,
-    discount: tl.tensor,
-    horizon: tl.tensor,
-    B: tl.tensor,
-    N: tl.constexpr,
-    A: tl.constexpr,
-    PADDED_N: tl.constexpr,
-    PADDED_A: tl.constexpr,
-    BLOCK: tl.constexpr,
-    C_1: tl.constexpr = C_1,  # a kernel cannot read Python's globals
-    C_2: tl.constexpr = C_2,
-    LEAST_RANGE: tl.constexpr = LEAST_RANGE,
-    TIED: tl.constexpr = TIED,
-) -> None:
+    parent: tl.tensor, action: tl.tensor, depth: tl.tensor, child: tl.tensor,  # the arrays of a Tree
+    visits: tl.tensor, value_sum: tl.tensor, reward: tl.tensor, prefix: tl.tensor, value: tl.tensor,
+    prior: tl.tensor, ties: tl.tensor, legal: tl.tensor,
+    leaf: tl.tensor, discount: tl.tensor, horizon: tl.tensor, B: tl.tensor,  # numbers that may change with each launch
+    N: tl.constexpr, A: tl.constexpr, PADDED_N: tl.constexpr, PADDED_A: tl.constexpr, BLOCK: tl.constexpr,  # sizes
+    C_1: tl.constexpr = C_1, C_2: tl.constexpr = C_2,  # a kernel cannot read Python's globals
+    LEAST_RANGE: tl.constexpr = LEAST_RANGE, TIED: tl.constexpr = TIED,
+) -> None:  # fmt: skip
     B = B.to(tl.int64)  # makes every offset 64 bits wide
     trees = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)  # [BLOCK]
     real = trees < B

@@ -1,6 +1,6 @@
 """A frozen copy of the model joined to the search. Acting, reanalysis and evaluation each have one."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,22 +71,9 @@ class Planner:
     @torch.no_grad()
     def search(self, observation: Tensor, legal: Tensor, noise: Tensor, ties: Tensor) -> tuple[Tree, Tensor]:
         """The trees, and the network's own value of their roots."""
-        cfg = self.cfg
+        cfg, speed = self.cfg, self.speed
         latent, memory, value, logits = self.observe(observation)
-        tree = mcts_kernel.search(
-            self.imagine,
-            latent,
-            memory,
-            logits,
-            simulations=cfg.simulations,
-            discount=cfg.discount,
-            horizon=cfg.horizon,
-            legal=legal.expand_as(logits),
-            noise=noise,
-            noise_share=self.noise_share,
-            ties=ties,
-            kernel=self.speed.kernel,
-            peek=cfg.device == "cpu" and not self.speed.captured,
-            compile=self.speed.compile,
-        )
-        return tree, value
+        rules: dict[str, Any] = dict(simulations=cfg.simulations, discount=cfg.discount, horizon=cfg.horizon)
+        rules |= dict(legal=legal.expand_as(logits), noise=noise, noise_share=self.noise_share, ties=ties)
+        rules |= dict(kernel=speed.kernel, compile=speed.compile, peek=cfg.device == "cpu" and not speed.captured)
+        return mcts_kernel.search(self.imagine, latent, memory, logits, **rules), value

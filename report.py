@@ -122,45 +122,38 @@ def find_runs(paths: list[str]) -> list[RunFolder]:
     return list(found.values())
 
 
-def read(folder: RunFolder, result: dict[str, Any]) -> tuple[Protocol, str, str, int, float]:
-    """A result's protocol, method, game and seed, and the mean of its scores."""
+def read(folder: RunFolder) -> tuple[Protocol, str, str, int, Run] | str:
+    """A run with its protocol, method, game and seed, or else why it does not count."""
+    if folder.is_foreign():
+        return f"Not counted, as its config.json is not a run's: {folder.path}"
+    if not (result := folder.result()):
+        return f"Unfinished: {folder.path}"
     with reading(folder.result_file):
-        method, game, mean = str(result["method"]).strip().lower(), str(result["game"]), result["mean"]
-        if not math.isfinite(mean):
+        method, game, seed = str(result["method"]).strip().lower(), str(result["game"]), int(result["seed"])
+        if not math.isfinite(mean := result["mean"]):
             raise ValueError(f"its mean is {mean}")
         actual = float(np.mean(result.get("scores", mean)))
         protocol = Protocol(str(result["preset"]), *(int(result[name]) for name in Protocol._fields[1:]))
-        return protocol, method, atari.NAMES.get(atari.spelling(game), game), int(result["seed"]), actual
+    if not math.isclose(actual, mean, rel_tol=1e-3, abs_tol=0.051):  # it may have been rounded
+        return f"Not counted, as its mean is {mean:g} but its scores' is {actual:g}: {folder.path}"
+    if method in STAGES:
+        return f"A {method} run, so not counted: {folder.path}"
+    try:
+        run = Run(folder, mean, tuple(as_typed(*change) for change in folder.variant().items()))
+    except UserError as error:  # such as a preset that this version does not have
+        return f"Not counted, as its settings cannot be read: {error}"
+    return protocol, method, atari.NAMES.get(atari.spelling(game), game), seed, run
 
 
 def gather(folders: list[RunFolder]) -> tuple[dict[Protocol, Table], list[str]]:
     """The benchmark's runs by protocol, and a note on each run that is left out."""
     pools: dict[tuple[Protocol, str], dict[tuple[str, ...], Any]] = defaultdict(lambda: defaultdict(dict))
-    notes = []
-    for folder in folders:
-        if folder.is_foreign():
-            notes.append(f"Not counted, as its config.json is not a run's: {folder.path}")
-            continue
-        if not (result := folder.result()):
-            notes.append(f"Unfinished: {folder.path}")
-            continue
-        protocol, method, game, seed, mean = read(folder, result)
-        if not math.isclose(mean, result["mean"], rel_tol=1e-3, abs_tol=0.051):  # it may have been rounded
-            notes.append(f"Not counted, as its mean is {result['mean']:g} but its scores' is {mean:g}: {folder.path}")
-            continue
-        if method in STAGES:
-            notes.append(f"A {method} run, so not counted: {folder.path}")
-            continue
-        try:
-            variant = tuple(as_typed(*change) for change in folder.variant().items())
-        except UserError as error:  # such as a preset that this version does not have
-            notes.append(f"Not counted, as its settings cannot be read: {error}")
-            continue
-        run = Run(folder, result["mean"], variant)
-        if (first := pools[protocol, method][variant].setdefault(game, {}).setdefault(seed, run)) is not run:
-            notes.append(
-                f"Repeated, so not counted: {folder.path} has the settings, game and seed of {first.folder.path}"
-            )
+    found = list(map(read, folders))
+    notes = [each for each in found if isinstance(each, str)]
+    for protocol, method, game, seed, run in (each for each in found if not isinstance(each, str)):
+        first = pools[protocol, method][run.variant].setdefault(game, {}).setdefault(seed, run).folder.path
+        if first != run.folder.path:
+            notes.append(f"Repeated, so not counted: {run.folder.path} has the settings, game and seed of {first}")
 
     tables: dict[Protocol, Table] = defaultdict(dict)
     for (protocol, method), variants in pools.items():  # each is named by what sets it apart from its method's others
@@ -359,8 +352,7 @@ def show(tables: dict[Protocol, Table], notes: list[str], given: dict[str, Any],
         elif given.get("csv") != "":
             print(f"== {protocol}\n{describe(table, baseline)}")
         print(*gaps(table), "", sep="\n", file=asides)
-    for note in notes:
-        print(note, file=asides)
+    asides.writelines(note + "\n" for note in notes)
 
 
 if __name__ == "__main__":

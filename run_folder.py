@@ -68,9 +68,11 @@ class RunFolder:
             moved = os.path.normpath(self.path.resolve() / stored["relative_paths"][path])
             return moved if os.path.exists(moved) else path
 
-        with reading(self.config_file):
+        with reading(self.config_file):  # a setting that is newer than the run has the value of the old behaviour
+            settings = {name: stored.get(name, field.metadata["before"]) for name, field in FIELDS.items()}
+            settings |= {name: stored[name] for name in ("game", "preset")}
             try:
-                cfg = Config(**settings_in(stored))
+                cfg = Config(**{name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()})
                 return with_paths(cfg, find) if find_inputs else cfg
             except UserError as error:
                 raise ValueError(error) from None
@@ -212,13 +214,6 @@ def changes(cfg: Config) -> dict[str, Any]:
     """A run's differences from its preset, but for those that its game, method and seed already tell."""
     told = ["seed", "tcsr", "xtra", "as_source"] + ["sources"] * (cfg.sources == atari.usual_sources(cfg.game))
     return {name: value for name, value in unusual(cfg).items() if name not in told}
-
-
-def settings_in(description: dict[str, Any]) -> dict[str, Any]:
-    """A run's settings. One that is newer than the run has the value that gives the old behaviour."""
-    settings = {name: description.get(name, field.metadata["before"]) for name, field in FIELDS.items()}
-    settings |= {name: description[name] for name in ("game", "preset")}
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in settings.items()}
 
 
 def load_run(path: str, **changes: Any) -> tuple[Config, Learner, int]:

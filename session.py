@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # What a checkpoint keeps of the replay. The rest comes back by playing `action` through the emulator again.
 SAVED = "action", "acted_policy", "priority", *Plan._fields
+Result = dict[str, Any]  # as in result.json
+Scorer = Callable[[Config, Speed, Model], tuple[Result, str]]
 SIZES = (  # what to lower when memory runs out
     "--steps, --window-steps or --frame-size for the replay, --batch-size or the networks' sizes for an update, "
     "or --sweep-batch, --envs, --eval-episodes or --simulations for a search"
@@ -59,13 +61,7 @@ def warn_of_surprises(cfg: Config, given: dict[str, Any]) -> None:
         terminal.warn(f"the sticky actions of {sticky[0]} are not applied: add --sticky-actions 0.25 for them")
 
 
-def run(
-    asked: Config,
-    why: str,
-    typed: Collection[str],
-    make_trainer: Callable[[Config, Speed], Trainer],
-    score: Callable[[Config, Speed, Model], tuple[dict[str, Any], str]],
-) -> dict[str, Any] | None:
+def run(asked: Config, why: str, typed: Collection[str], make_trainer: type[Trainer], score: Scorer) -> Result | None:
     """Start or continue a run in its folder, and score it when it ends."""
     folder, speed = RunFolder.of(asked), Speed.choose(asked)
     asked = dataclasses.replace(asked, out=str(folder.path)) if asked.experiment else asked  # its name is now fixed
@@ -192,21 +188,12 @@ def position(trainer: Trainer) -> dict[str, Any]:
 
 def state(trainer: Trainer) -> dict[str, Any]:
     pause(trainer)
-    state = {
-        "update": trainer.update,
-        "env_steps": trainer.steps,
-        "swept": [replay.swept for replay in trainer.reanalysed],
-        "evaluated": trainer.evaluated,
-        "actions": trainer.model.actions,
-        "learner": trainer.learner.state_dict(),
-        "acting": trainer.acting.weights,
-        "target": trainer.target.weights,
-        "next_target": trainer.next_target,
-        "optimisers": [optimiser.state_dict()["state"] for optimiser in trainer.optimisers],
-        "sources": trainer.sources.state(),
-        "figures": trainer.figures,
-        "seconds": trainer.clock.seconds,
-    }
+    state: dict[str, Any] = {"update": trainer.update, "env_steps": trainer.steps, "evaluated": trainer.evaluated}
+    state |= {"swept": [replay.swept for replay in trainer.reanalysed], "sources": trainer.sources.state()}
+    state |= {"learner": trainer.learner.state_dict(), "actions": trainer.model.actions}
+    state |= {"acting": trainer.acting.weights, "target": trainer.target.weights, "next_target": trainer.next_target}
+    state |= {"optimisers": [optimiser.state_dict()["state"] for optimiser in trainer.optimisers]}
+    state |= {"figures": trainer.figures, "seconds": trainer.clock.seconds}
     if not trainer.cfg.offline:
         state |= {"replay": {name: getattr(trainer.replay, name) for name in SAVED}, "checksum": trainer.games.checksum}
     return state
