@@ -88,7 +88,8 @@ def find_game(text: str) -> str:
     """The game's own name, such as `MsPacman`."""
     if not (name := NAMES.get(spelling(text))):
         nearest = difflib.get_close_matches(spelling(text), NAMES, n=1, cutoff=0)[0]
-        raise UserError(f"unknown game {text!r}: the nearest is {NAMES[nearest]}")
+        hint = f". For a Gymnasium environment, use --env {text.strip()}" * bool(re.search(r"-v\d+\s*$|:", text))
+        raise UserError(f"unknown game {text!r}: the nearest is {NAMES[nearest]}{hint}")
     rom = roms.get_rom_path(ROMS[name])
     if rom is None or ALEInterface.isSupportedROM(rom) is None:  # loading it would end the process
         raise UserError(f"the emulator cannot play {name} with one player")
@@ -137,22 +138,13 @@ class Games:
     def __init__(self, cfg: Config, seeds: list[int], max_frames: int, screen: tuple[int, int] | None = None) -> None:
         height, width = screen or (cfg.frame_size, cfg.frame_size)
         ALEInterface.setLoggerMode(LoggerMode.Error)
-        self.emulator = AtariVectorEnv(
-            ROMS[cfg.game],
-            num_envs=len(seeds),
-            max_num_frames_per_episode=max_frames,
-            autoreset_mode="SameStep",  # the default spends a dummy step after each game
-            img_height=height,
-            img_width=width,
-            grayscale=cfg.grey and not screen,
-            frameskip=FRAME_SKIP,
-            noop_max=30,
-            repeat_action_probability=cfg.sticky_actions,
-            stack_num=1,  # its own stacks begin with black frames
-            use_fire_reset=False,
-            reward_clipping=False,
-            episodic_life=False,  # would restart the whole game at each lost life
-        )
+        rules: dict[str, Any] = dict(frameskip=FRAME_SKIP, noop_max=30, use_fire_reset=False, reward_clipping=False)
+        rules |= dict(max_num_frames_per_episode=max_frames, repeat_action_probability=cfg.sticky_actions)
+        rules |= dict(img_height=height, img_width=width, grayscale=cfg.grey and not screen)
+        rules |= dict(stack_num=1)  # its own stacks begin with black frames
+        rules |= dict(episodic_life=False)  # would restart the whole game at each lost life
+        rules |= dict(autoreset_mode="SameStep")  # the default spends a dummy step after each game
+        self.emulator = AtariVectorEnv(ROMS[cfg.game], num_envs=len(seeds), **rules)
         self.minimal = [action.value for action in self.emulator.ale.get_action_set()]
         self.ids = list(range(ALL_ACTIONS)) if cfg.shares_actions else self.minimal  # ALE's, of the agent's actions
         self.legal = torch.tensor([id in self.minimal for id in self.ids], device=cfg.device)
@@ -174,10 +166,5 @@ class Games:
         scores = {int(env): float(self.score[env]) for env in np.flatnonzero(finished)}
         self.score[finished] = 0
         self.checksum = zlib.crc32(frame.tobytes() + reward.tobytes(), self.checksum)
-        terminal, cut = torch.tensor(over | life_lost), torch.tensor(cut & ~over)
-        return Step(channels_first(frame), torch.tensor(reward, dtype=torch.float32), terminal, cut, scores)
-
-
-def start(cfg: Config, which: range, cap: int, *purpose: Any, screen: tuple[int, int] | None = None) -> Games:
-    """Copies of the run's game, cut at `cap` frames. Each has its seed from its number in `which` and the `purpose`."""
-    return Games(cfg, [cfg.seed_for(*purpose, i) for i in which], cap, screen)
+        ends = torch.tensor(over | life_lost), torch.tensor(cut & ~over)
+        return Step(channels_first(frame), torch.tensor(reward, dtype=torch.float32), *ends, scores)

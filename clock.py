@@ -17,11 +17,9 @@ def work(cfg: Config, updates: int, offline: int = 0) -> dict[str, int]:
     Each sweep also covers `offline` positions.
     """
     sweeps = range(0, updates, cfg.target_every)  # each longer than the last, as the replay grows
-    return {
-        "acting": (cfg.steps_due(updates - 1) - cfg.unsearched_steps) // cfg.envs,
-        "sweeps": sum(math.ceil((cfg.steps_due(update) + offline) / cfg.sweep_size) for update in sweeps),
-        "learning": updates,
-    }
+    slices = sum(math.ceil((cfg.steps_due(update) + offline) / cfg.sweep_size) for update in sweeps)
+    searches = (cfg.steps_due(updates - 1) - cfg.unsearched_steps) // cfg.envs
+    return {"acting": searches, "sweeps": slices, "learning": updates}
 
 
 class Clock:

@@ -53,6 +53,7 @@ windowing = partial(transfer, affects="teacher", needs="xtra offline")
 
 # Presets list only their differences from the defaults, which are the TCSR paper's Table 2.
 RELEASED = dict(gradient_scale=0.5, projector_width=1024, predictor_width=512)
+LARGE = RELEASED | dict(reanalysed_share=1.0, max_frames=108_000, blocks=4, envs=8)
 CHEAP = dict(grey=True, encoder="strided", one_hot_actions=True, batch_norm="pooled")
 CHEAP |= dict(optimiser="adamw", weight_decay=0.01, discount=0.97, decoder_batch=16)
 
@@ -68,13 +69,12 @@ SMOKE |= dict(simulations=4, acting_every=5, target_every=10)  # targets
 SMOKE |= dict(batch_size=16, shift=2, value_weight=1.0, learning_rate=0.001, log_every=5, checkpoint_every=10)
 SMOKE |= dict(snapshots=2, dataset_steps=240, dataset_games=3, window_steps=120)  # XTRA
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "paper": {},
-    "efficientzero": RELEASED,
-    "large": RELEASED | dict(reanalysed_share=1.0, max_frames=108_000, blocks=4, envs=8),
-    "small": SMALL,
-    "smoke": SMOKE,
-}
+GYM = SMALL | dict(steps=16_000, updates=3000, max_frames=1000, eval_max_frames=1000, grey=False, stack=1)
+GYM |= dict(frame_size=32, planes=16, lstm_size=32, support=200, resolution=3, projector_width=64, predictor_width=32)
+GYM |= dict(simulations=8, acting_every=20, target_every=100, discount=0.99, shift=0, td_steps=10, random_share=0.05)
+
+PRESETS: dict[str, dict[str, Any]] = dict(paper={}, efficientzero=RELEASED, large=LARGE)
+PRESETS |= dict(small=SMALL, smoke=SMOKE, gym=GYM)
 Names = tuple[str, ...]
 
 
@@ -175,6 +175,9 @@ class Config:
     sticky_actions: float = playing(0.0, "the chance that a frame repeats the action before", (0, 1))
     experiment: str = everyday("", "put the run in runs/NAME/, named for its settings", free=True, unless="out")
     start_from: str = learning("", "begin a new run from this run's weights", affects="fine-tuning")
+    env: str = everyday("", "in place of --game: a Gymnasium environment, as ID or MODULE:ID")
+    features: int = playing(0, "numbers in an observation that is no image; --env sets it", (0, 100_000))
+    colours: int = playing(0, "channels of an image that is not Atari's; --env sets it", (0, 256))
     # New settings go here, last: a Config can be made by position.
     # fmt: on
 
@@ -184,10 +187,8 @@ class Config:
         if self.frame_size % 16:
             raise UserError(f"--frame-size must be a multiple of 16, not {self.frame_size}")
         if self.random_steps > self.capacity and not self.offline:
-            raise UserError(
-                f"--steps {self.steps} is too few: learning needs a batch of {self.batch_size}, which takes "
-                f"{self.whole_rows(self.batch_size)} steps in {self.envs} environments"
-            )
+            rows = f"which takes {self.whole_rows(self.batch_size)} steps in {self.envs} environments"
+            raise UserError(f"--steps {self.steps} is too few: learning needs a batch of {self.batch_size}, {rows}")
         for name, needed in NEEDS.items():
             if getattr(self, name) != FIELDS[name].default and not getattr(self, needed):
                 raise UserError(f"{flag(name)} is only for use with {flag(needed)}")
@@ -195,6 +196,10 @@ class Config:
             raise UserError(f"--experiment names a folder inside runs/, and cannot be {self.experiment!r}: use --out")
         if self.xtra + self.as_source + bool(self.offline) > 1:
             raise UserError("--xtra, --as-source and --offline are different stages: choose one")
+        if self.env and self.shares_actions:
+            raise UserError("XTRA and --all-actions share Atari's actions between games, so they cannot go with --env")
+        if self.features and self.decoder:
+            raise UserError(f"--decoder draws images, and the observations of {self.env} are not")
 
     @property
     def method(self) -> str:
@@ -219,11 +224,11 @@ class Config:
 
     @property
     def channels(self) -> int:
-        return 1 if self.grey else 3
+        return self.features or self.colours or (1 if self.grey else 3)
 
     @property
     def frame_shape(self) -> tuple[int, int, int]:
-        return self.channels, self.frame_size, self.frame_size
+        return (self.channels, 1, 1) if self.features else (self.channels, self.frame_size, self.frame_size)
 
     @property
     def latent_cells(self) -> int:
@@ -265,7 +270,7 @@ class Config:
 
     @property
     def snapshot_updates(self) -> list[int]:  # 10,000, 20,000 ... 120,000
-        count = 0 if self.offline else min(self.snapshots, self.updates)
+        count = 0 if self.offline or self.env else min(self.snapshots, self.updates)
         return [self.updates * (i + 1) // count for i in range(count)]
 
     @property
@@ -315,7 +320,7 @@ class Config:
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 NEEDS = dict.fromkeys(("sources", "pretrained", "load", "mix_sources", "task_weights"), "xtra")
-NEEDS |= {"teachers": "offline"}
+NEEDS |= {"teachers": "offline", "features": "env", "colours": "env"}
 FIXED = [name for name, field in FIELDS.items() if not field.metadata["free"]]
 
 

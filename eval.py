@@ -5,7 +5,6 @@ import math
 import os
 import statistics
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +12,17 @@ import torch
 import atari
 import config
 import flags
+import gyms
 import terminal
 from config import Config, UserError
 from planner import Planner, choose
-from run_folder import load_run
+from run_folder import export, load_run
 from speed import Speed, default_device, tune_process
 from tcsr import Model
 from xtra import collect
 
 PICTURES = "dream", "tree", "video"
+OUTPUTS = *PICTURES, "collect", "export"
 
 
 class Evaluation(NamedTuple):
@@ -43,16 +44,16 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
     n, planner = cfg.eval_episodes, Planner(cfg, speed, model, explore=False)
     size = n if speed.compiled or speed.captured else 1  # these need fixed shapes. Otherwise a game leaves as it ends
     groups = [range(first, first + size) for first in range(0, n, size)]
-    playing = {group: atari.start(cfg, group, max_frames, "evaluation game") for group in groups}
+    playing = {group: gyms.start(cfg, group, max_frames, "evaluation game") for group in groups}
     frames = [torch.cat([games.first_frame for games in playing.values()]).to(cfg.device)] * cfg.stack
     legal, finished = playing[groups[0]].legal, dict[int, tuple[float, bool]]()
     torch.manual_seed(cfg.seed_for("evaluation"))
     layout = "evaluating |{bar:8}| step {n} of at most {total}, {elapsed} | {desc}"
-    with terminal.bar(math.ceil(max_frames / atari.FRAME_SKIP), layout, leave=False) as bar:
+    with terminal.bar(math.ceil(max_frames / (1 if cfg.env else atari.FRAME_SKIP)), layout, leave=False) as bar:
         while rows := [env for group in playing for env in group]:
             if stop:
                 raise KeyboardInterrupt
-            plan = (planner if len(rows) == n else partial(planner.only, rows))(torch.cat(frames, 1), legal)
+            plan = planner(torch.cat(frames, 1), legal, rows if len(rows) < n else None)
             if not plan.value.isfinite().all():
                 raise UserError("the network gives NaN values, so it cannot be evaluated")
             frames = [*frames[1:], frames[-1].clone()]
@@ -76,17 +77,14 @@ def summarise(played: dict[str, Evaluation]) -> dict[str, Any]:
     """The scores as result.json has them. Those of a run with several games follow one another."""
     scores = [score for each in played.values() for score in each.scores]
     cut = [cut for each in played.values() for cut in each.cut]
-    means = {game: each.mean for game, each in played.items()}
-    return {"scores": scores, "cut": cut, "mean": statistics.fmean(scores)} | (
-        {"means": means} if len(means) > 1 else {}
-    )
+    several = {"means": {game: each.mean for game, each in played.items()}} if len(played) > 1 else {}
+    return {"scores": scores, "cut": cut, "mean": statistics.fmean(scores)} | several
 
 
 def describe(game: str, played: Evaluation) -> str:
     """The scores, and a table of their mean beside the published ones."""
     rows: dict[str, float | None] = {"this agent": played.mean}
-    reference = atari.REFERENCES.get(game)
-    if reference:
+    if reference := atari.REFERENCES.get(game):
         names = "random play", "human", "EfficientZero, published", "TCSR, published"
         rows |= zip(names, reference, strict=True)
     rows["XTRA, published"] = atari.XTRA_SCORES.get(game)
@@ -116,6 +114,8 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     parser.add_argument("--tree", metavar="FILE", help="draw one search of the first run")
     parser.add_argument("--video", metavar="FILE", help="write one game of the first run as a GIF")
     parser.add_argument("--collect", metavar="DATA", help="make a dataset with the run's snapshots")
+    parser.add_argument("--export", metavar="FOLDER", help="keep what the run needs to play, in a small folder")
+    parser.add_argument("--env", metavar="MODULE:ID", help="where the run's environment is, if it is your own")
     parser.add_argument("--at", metavar="STEP", type=int, help="where in the game --dream and --tree look [100]")
     parser.add_setting(config.FIELDS["game"], default="for a run with several: all, or in a picture the first")
     parser.add_setting(config.FIELDS["eval_episodes"], "--episodes", "the run's")
@@ -128,7 +128,7 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     for name, needed in ("at", ("dream", "tree")), *((name, ("collect",)) for name in config.affecting("dataset")):
         if name in given and given.keys().isdisjoint(needed):
             terminal.warn(f"{config.flag(name)} has no effect without {' or '.join(map(config.flag, needed))}")
-    outputs = [os.path.realpath(os.path.expanduser(given[kind])) for kind in (*PICTURES, "collect") if kind in given]
+    outputs = [os.path.realpath(os.path.expanduser(given[kind])) for kind in OUTPUTS if kind in given]
     if repeated := [path for path in outputs if outputs.count(path) > 1]:
         raise UserError(f"two things would be written to {repeated[0]}: give each a name of its own")
     return given | {"device": given.get("device") or default_device()}
@@ -139,11 +139,14 @@ def main(argv: list[str] | None = None) -> None:
         given = parse(argv)
         paths, data, at, game = given.pop("runs"), given.pop("collect", ""), given.pop("at", 100), given.pop("game", "")
         wanted: dict[str, str] = {kind: given.pop(kind) for kind in PICTURES if kind in given}
-        if data and len(paths) > 1:
-            raise UserError("--collect takes one run")
+        exported, env = given.pop("export", ""), given.pop("env", "")
+        if (data or exported) and len(paths) > 1:
+            raise UserError(f"{'--collect' if data else '--export'} takes one run")
         runs = []
         for path in paths:  # all are checked before any is played
             cfg, learner, updates = load_run(path, **given)
+            if env and (changed := config.differences(cfg, gyms.fit(dataclasses.replace(cfg, env=env)), config.FIXED)):
+                raise UserError(f"{path} did not learn {env}: {changed}")
             if game and atari.find_game(game) not in cfg.games:
                 raise UserError(f"{path} did not learn {atari.find_game(game)}")
             runs.append((dataclasses.replace(cfg, game=atari.find_game(game)) if game else cfg, learner, updates))
@@ -156,7 +159,9 @@ def main(argv: list[str] | None = None) -> None:
             pictures.draw(wanted, agents, at)
         if data:
             collect(paths[0], data, **given)
-        if "eval_episodes" in given or not (wanted or data):
+        if exported:
+            export(paths[0], exported)
+        if "eval_episodes" in given or not (wanted or data or exported):
             for path, (cfg, learner, updates) in zip(paths, runs, strict=True):
                 speed = Speed.choose(cfg)
                 terminal.say(f"{path}: {cfg.method}, preset {cfg.preset}, after {updates:,} of {cfg.updates:,} updates")

@@ -33,15 +33,9 @@ class Parser(argparse.ArgumentParser):
     """Makes flags from settings. It reports only the flags given, and a mistake as one line."""
 
     def __init__(self, description: str | None, add_help: bool = True) -> None:
-        super().__init__(
-            description=description,
-            epilog="@FILE stands for the flags in that file.",
-            formatter_class=functools.partial(argparse.RawTextHelpFormatter, max_help_position=44, width=120),
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-            fromfile_prefix_chars="@",
-            add_help=add_help,
-        )
+        super().__init__(description=description, epilog="@FILE stands for the flags in it.", add_help=add_help)
+        self.formatter_class = functools.partial(argparse.RawTextHelpFormatter, max_help_position=44, width=120)
+        self.argument_default, self.allow_abbrev, self.fromfile_prefix_chars = argparse.SUPPRESS, False, "@"
         self.add_argument("--version", action="version", version=f"tcsr {VERSION}")
 
     def add_setting(
@@ -90,7 +84,7 @@ def training_parser(preset: str) -> Parser:
     parser, groups = Parser(about, add_help=False), dict[str, Any]()
     parser.usage = "%(prog)s --game NAME [--tcsr] [any other setting]"
     parser.add_argument("-h", "--help", action="store_true", help="show this, with the values of any --preset given")
-    special = {"game": "required online", "preset": "paper on a GPU, else small", "device": "cuda if there is one"}
+    special = dict(game="or --env", preset="paper on a GPU, else small; gym with --env", device="cuda if there is one")
     for name, value in (preset_values(preset) | special).items():
         field, title = FIELDS[name], FIELDS[name].metadata["group"]
         groups[title] = groups.get(title) or parser.add_argument_group(title)
@@ -99,17 +93,20 @@ def training_parser(preset: str) -> Parser:
     return parser
 
 
-def default_preset(device: str) -> str:
-    return "paper" if device == "cuda" else "small"
+def preset_for(given: dict[str, Any], device: str) -> tuple[str, str]:
+    """The preset that goes with the flags `given`, and why."""
+    name, where = ("paper", "on a GPU") if given.get("device", device) == "cuda" else ("small", "on a CPU")
+    name, where = ("gym", "with --env") if "env" in given else (name, where)
+    return (given["preset"], "as asked") if "preset" in given else (name, f"the default {where}")
 
 
 def parse(argv: list[str] | None, device: str = "cpu") -> dict[str, Any]:
     """The settings given to `train.py`, on a machine where `device` is the default."""
-    given = training_parser(default_preset(device)).given(argv)
+    given = training_parser(preset_for({}, device)[0]).given(argv)
     if "help" in given:
-        parser = training_parser(given.get("preset", default_preset(given.get("device", device))))
+        parser = training_parser(preset_for(given, device)[0])
         parser.print_help()
         parser.exit()
-    if "game" not in given and "offline" not in given:
-        raise UserError("name a game, as in --game Breakout")
+    if ("game" in given) == bool(given.get("env", "").strip()) and "offline" not in given:
+        raise UserError("name a game, as in --game Breakout, or else an environment, as in --env CartPole-v1")
     return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}

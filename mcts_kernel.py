@@ -55,22 +55,11 @@ class Tree(NamedTuple):
 
 @torch.no_grad()
 def search(
-    model: Model,
-    latent: Tensor,
-    memory: Tensor,
-    logits: Tensor,
-    *,
-    simulations: int,
-    discount: float,
-    horizon: int,
-    legal: Tensor | None = None,
-    noise: Tensor | None = None,
-    noise_share: float = 0.25,
-    ties: Tensor | None = None,
-    kernel: bool | None = None,
-    peek: bool | None = None,
-    compile: Callable[[Any], Any] = lambda function: function,
-) -> Tree:
+    model: Model, latent: Tensor, memory: Tensor, logits: Tensor,
+    *, simulations: int, discount: float, horizon: int,
+    legal: Tensor | None = None, noise: Tensor | None = None, noise_share: float = 0.25, ties: Tensor | None = None,
+    kernel: bool | None = None, peek: bool | None = None, compile: Callable[[Any], Any] = lambda function: function,
+) -> Tree:  # fmt: skip
     """Grow one tree from each root, given as `latent` [B, ...], zeroed `memory` [B, M] and `logits` [B, A].
 
     The model predicts a value prefix, the sum of rewards since its memory was zero, and the search zeroes

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from matplotlib.figure import Figure
@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 import atari
+import gyms
 import plots
 import terminal
 from config import Config, UserError
@@ -66,17 +67,17 @@ def draw(wanted: dict[str, str], agents: list[Agent], at: int) -> None:
         video(agents[0], paths["video"])
 
 
-def console(cfg: Config, seed_from: Config, screen: tuple[int, int] | None = None) -> atari.Games:
+def console(cfg: Config, seed_from: Config, screen: tuple[int, int] | None = None) -> Any:
     """The console of an evaluation's first game. Given the same actions, every such copy shows the same game."""
     cfg = dataclasses.replace(cfg, seed=seed_from.seed, sticky_actions=seed_from.sticky_actions)
-    return atari.start(cfg, range(1), seed_from.eval_max_frames, "evaluation game", screen=screen)
+    return gyms.start(cfg, range(1), seed_from.eval_max_frames, "evaluation game", screen=screen)
 
 
-def play(agent: Agent) -> Iterator[Moment]:
+def play(agent: Agent, games: Any = None) -> Iterator[Moment]:
     """Play as in an evaluation, without end."""
     cfg, speed = agent.cfg, Speed.choose(agent.cfg)
-    games, planner = console(cfg, cfg), Planner(cfg, speed, speed.place(agent.learner.model, cfg.device), explore=False)
-    frames = [games.first_frame] * cfg.stack
+    games, model = games or console(cfg, cfg), speed.place(agent.learner.model, cfg.device)
+    planner, frames = Planner(cfg, speed, model, explore=False), [games.first_frame] * cfg.stack
     torch.manual_seed(cfg.seed_for("evaluation"))
     while True:
         observation = torch.cat(frames, 1)
@@ -85,6 +86,15 @@ def play(agent: Agent) -> Iterator[Moment]:
         step = games.step(action)
         yield Moment(observation, Tree(*(array.cpu() for array in tree)), games.ids, games.ids[int(action)], step)
         frames = [*frames[1:], step.frame]
+
+
+def named(cfg: Config, action: int) -> str:
+    return f"action {action}" if cfg.env else atari.action_name(action)
+
+
+def as_image(frame: Tensor) -> Tensor:
+    """[C, H, W] in colour if it is RGB, and otherwise with its channels one above another."""
+    return frame.permute(1, 2, 0) if len(frame) == 3 and frame.shape[1] > 1 else frame.flatten(0, 1)
 
 
 @torch.no_grad()
@@ -111,9 +121,9 @@ def dream(agents: list[Agent], moments: list[Moment]) -> Figure:
     for row, (title, frames) in zip(figure.subplots(len(rows), len(shown)), rows, strict=True):
         row[0].set_ylabel(title, fontsize=7)
         for axes, frame in zip(row, frames, strict=True):
-            axes.imshow(frame.permute(1, 2, 0).squeeze(2).numpy(), cmap="gray", vmin=0, vmax=brightest)
+            axes.imshow(as_image(frame), cmap="gray", vmin=0, vmax=brightest)
             axes.set(xticks=[], yticks=[])
-    actions = ["seen", *(f"+{k + 1}: {atari.action_name(moment.id)}" for k, moment in enumerate(shown[:-1]))]
+    actions = ["seen", *(f"+{k + 1}: {named(player, moment.id)}" for k, moment in enumerate(shown[:-1]))]
     for axes, title in zip(figure.axes, actions, strict=False):
         axes.set_title(title, fontsize=9)
     return figure
@@ -136,7 +146,7 @@ def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
     columns, rows = int(tree.depth.max()) + 1, next(leaves)
     figure = Figure((3 + max(5, 1.6 * columns), max(3.2, 0.62 * rows + 0.9)), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[3, max(5, 1.6 * columns)])
-    left.imshow(moment.observation[0, -cfg.channels :].permute(1, 2, 0).squeeze(2).numpy(), cmap="gray")
+    left.imshow(as_image(moment.observation[0, -cfg.channels :]), cmap="gray")
     left.set_title(f"{cfg.game}, step {at}", fontsize=10)
     right.set_title(f"{cfg.simulations} simulations. N: visits, P: prior, V: mean value, r: reward", fontsize=10)
     for node, y in height.items():
@@ -145,7 +155,7 @@ def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
         text = f"root\nN {visits}\nV {tree.value_sum[0] / visits:.2f}"
         if node:
             right.plot([x - 1, x], [height[parent], y], color=colour, linewidth=0.7 + 6 * visits / cfg.simulations)
-            text = f"{atari.action_name(moment.ids[action])}\nN {visits}  P {tree.prior[parent, action]:.2f}"
+            text = f"{named(cfg, moment.ids[action])}\nN {visits}  P {tree.prior[parent, action]:.2f}"
             text += f"\nV {tree.value_sum[node] / visits:.2f}  r {tree.reward[node]:z.2f}"
         box = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour, "linewidth": 1 + (node in line)}
         right.text(x, y, text, fontsize=8, ha="center", va="center", bbox=box)
@@ -155,25 +165,37 @@ def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
     return figure
 
 
+def rendered(games: Any) -> Image.Image:
+    """The environment's own picture, as high as Atari's."""
+    try:
+        picture = Image.fromarray(games.emulator.render()[0])
+    except Exception as error:  # it may lack a package, a display or any way to draw
+        raise UserError(f"{games.game} gives no picture to film: {error}") from None
+    return picture.resize((round(picture.width * 210 / picture.height), 210), Image.Resampling.BOX)
+
+
 def video(agent: Agent, path: Path) -> None:
     """One game at its own size and speed, with the root's visits and value beside it."""
-    cfg, (height, width) = agent.cfg, atari.screen_size(agent.cfg.game)
-    twin, pictures, score = console(cfg, cfg, (height, width)), [], 0.0
-    screen, steps = twin.first_frame, min(cfg.eval_max_frames // atari.FRAME_SKIP, LONGEST)
-    moments = itertools.islice(play(agent), steps)
+    cfg, pictures, score = agent.cfg, [], 0.0
+    # An environment draws itself. Atari's frames are shrunk, so a second console shows the game at full size.
+    twin = console(cfg, cfg, (0, 0) if cfg.env else atari.screen_size(cfg.game))
+    screen = rendered(twin) if cfg.env else Image.fromarray(as_image(twin.first_frame[0]).numpy())
+    (width, height), steps = screen.size, min(cfg.eval_max_frames // (1 if cfg.env else atari.FRAME_SKIP), LONGEST)
+    moments = itertools.islice(play(agent, twin if cfg.env else None), steps)
     for moment in terminal.bar(steps, "filming: step {n} of at most {total}", iterable=moments, leave=False):
         picture = Image.new("RGB", (width + 150, height), "#212529")
-        picture.paste(Image.fromarray(screen[0].permute(1, 2, 0).numpy()))
+        picture.paste(screen)
         pen, row = ImageDraw.Draw(picture), min(16, (height - 24) // len(twin.minimal))
         pen.fontmode = "1"  # without smoothing, a frame's colours fit a GIF's palette
         pen.text((width + 6, 4), f"score {score:.0f}    value {moment.tree.root_value.item():z.2f}")
         for i, id in enumerate(twin.minimal):
             share, top = moment.tree.root_visits[0, twin.ids.index(id)].item() / cfg.simulations, 22 + i * row
-            pen.text((width + 6, top - 2), atari.action_name(id))
+            pen.text((width + 6, top - 2), named(cfg, id))
             pen.rectangle((width + 86, top, width + 86 + 60 * share, top + 7), CHOSEN if id == moment.id else OTHER)
         pictures.append(picture.quantize())
         score += moment.step.reward.item()
-        screen = twin.step(torch.tensor([twin.ids.index(moment.id)])).frame
+        action = torch.tensor([twin.ids.index(moment.id)])
+        screen = rendered(twin) if cfg.env else Image.fromarray(as_image(twin.step(action).frame[0]).numpy())
         if moment.step.scores:
             break
     with writing(path) as file:

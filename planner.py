@@ -1,13 +1,15 @@
-"""A frozen copy of the model joined to the search. Acting, reanalysis and evaluation each have one."""
+"""A frozen copy of the model joined to the search: acting, reanalysis, evaluation and an `Agent` each have one."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import gyms
 import mcts_kernel
 from config import Config
 from mcts_kernel import Tree
+from run_folder import load_run
 from speed import Speed, Weights, load
 from tcsr import Model
 
@@ -47,14 +49,12 @@ class Planner:
         self.weights = weights  # as they came, for checkpoints
         load(self.model, weights)
 
-    def __call__(self, observation: Tensor, legal: Tensor) -> Plan:
-        """Search from stacked uint8 frames [B, C, H, W], trying only the `legal` actions [A]."""
-        return Plan(*self.fast_plan(observation, legal, *self.draw(len(observation))))
-
-    def only(self, which: list[int], observation: Tensor, legal: Tensor) -> Plan:
-        """Some rows of what a call would give, at the cost of those alone. Its shapes vary, so it is no CUDA graph."""
+    def __call__(self, observation: Tensor, legal: Tensor, only: list[int] | None = None) -> Plan:
+        """Search from stacked frames [B, C, H, W], or `only` some rows of them, trying the `legal` actions [A]."""
         noise, ties = self.draw(len(observation))
-        return self.plan(observation[which], legal, noise[which], ties[..., which])
+        if only:  # their number varies, so this is no CUDA graph
+            return self.plan(observation[only], legal, noise[only], ties[..., only])
+        return Plan(*self.fast_plan(observation, legal, noise, ties))
 
     def draw(self, B: int) -> tuple[Tensor, Tensor]:
         """A search's random draws, which are made outside its CUDA graph."""
@@ -77,3 +77,27 @@ class Planner:
         rules |= dict(legal=legal.expand_as(logits), noise=noise, noise_share=self.noise_share, ties=ties)
         rules |= dict(kernel=speed.kernel, compile=speed.compile, peek=cfg.device == "cpu" and not speed.captured)
         return mcts_kernel.search(self.imagine, latent, memory, logits, **rules), value
+
+
+class Agent:
+    """A run's networks, playing an ordinary Gymnasium `env` from its raw observations. `changes` are to settings."""
+
+    def __init__(self, run: str, env: Any, **changes: Any) -> None:
+        self.cfg, learner, _ = load_run(run, **{"device": "cpu", "search": "auto", "value_target": "search"} | changes)
+        self.space, self.actions, speed = env.observation_space, gyms.actions(self.cfg, env), Speed.choose(self.cfg)
+        self.planner = Planner(self.cfg, speed, speed.place(learner.model, self.cfg.device), explore=False)
+        self.legal = torch.tensor([a in self.actions for a in range(learner.model.actions)], device=self.cfg.device)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the frames so far. Call it when an episode begins."""
+        self.frames: list[Tensor] = []
+
+    def act(self, observation: Any) -> int:
+        """The action for the episode's next observation. It leaves its search's `visits` to each action and `value`."""
+        frame = torch.tensor(gyms.frame(self.cfg, self.space, observation), device=self.cfg.device)
+        self.frames = [*(self.frames or [frame] * self.cfg.stack)[1:], frame]
+        plan = self.planner(torch.cat(self.frames)[None], self.legal)
+        self.visits = {name: round(plan.policy[0, a].item() * self.cfg.simulations) for a, name in self.actions.items()}
+        self.value = plan.value.item()
+        return self.actions[int(choose(plan.policy))]

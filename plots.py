@@ -16,6 +16,7 @@ from files import writing
 matplotlib.rcParams["text.parse_math"] = False  # a folder's name may hold dollar signs
 
 Log = list[dict[str, Any]]
+Gain = dict[str, float]  # on each game
 Curve = tuple[str, Log]  # a run's variant, and its log
 
 
@@ -68,9 +69,7 @@ def learning_curves(axes: Axes, title: str, runs: list[Curve], metric: str, colo
     finish(axes, title, "training score; ◆ final evaluation" if metric == "score" else metric, "agent steps")
 
 
-def chart(
-    curves: dict[str, list[Curve]], gains: dict[str, dict[str, float]], metric: str = "score", stages: Any = None
-) -> Figure:
+def chart(curves: dict[str, list[Curve]], gains: dict[str, Gain], metric: str = "score", stages: Any = None) -> Figure:
     """A panel for each title in `curves`, `gains` and `stages`, and for the task weights of runs that have them."""
     weighted: dict[str, list[Log]] = {}
     for title, runs in curves.items():

@@ -23,16 +23,14 @@ PER_SAMPLE = "position", "frames", "weight", "task_weight"  # in a batch's other
 
 def check_fits(cfg: Config, steps: int, remedy: str) -> None:
     """Refuse a replay that is larger than the device's memory, before anything is spent on it."""
-    needed = steps * math.prod(cfg.frame_shape)
+    needed = steps * math.prod(cfg.frame_shape) * (4 if cfg.features else 1)
     if cfg.device == "cuda":
         available = torch.cuda.mem_get_info()[0]
     else:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > available:
-        raise UserError(
-            f"the replay needs {needed / 1e9:,.1f} GB of memory and the {cfg.device} has {available / 1e9:,.1f} GB: "
-            f"lower {remedy} or --frame-size"
-        )
+        sizes = f"needs {needed / 1e9:,.1f} GB of memory and the {cfg.device} has {available / 1e9:,.1f} GB"
+        raise UserError(f"the replay {sizes}: lower {remedy} or --frame-size")
 
 
 class Replay:
@@ -43,7 +41,7 @@ class Replay:
         self.envs = 1 if first_frames is None else len(first_frames)
         zeros = functools.partial(torch.zeros, device=cfg.device)
         n = capacity + self.envs  # the newest frames wait there for their action
-        self.frame = zeros(n, *cfg.frame_shape, dtype=torch.uint8)  # [n, C, H, W]
+        self.frame = zeros(n, *cfg.frame_shape, dtype=torch.float32 if cfg.features else torch.uint8)  # [n, C, H, W]
         self.elapsed = zeros(n, dtype=torch.int64)  # steps since the position's episode began
         self.action = zeros(n, dtype=torch.int64)
         self.reward = zeros(n)  # for the action, as it is learned

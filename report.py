@@ -83,9 +83,6 @@ def difference(statistic: Callable[[Scores], np.ndarray]) -> Callable[[Scores], 
     return lambda scores: statistic(scores[: len(scores) // 2]) - statistic(scores[len(scores) // 2 :])
 
 
-# Finding the runs.
-
-
 class Protocol(NamedTuple):
     """Runs are compared only with others of the same protocol."""
 
@@ -105,6 +102,7 @@ class Run(NamedTuple):
 
 
 Table = dict[str, dict[str, dict[int, Run]]]  # the variant's name, game, seed
+Tables = dict[Protocol, Table]
 
 
 def find_runs(paths: list[str]) -> list[RunFolder]:
@@ -142,10 +140,10 @@ def read(folder: RunFolder) -> tuple[Protocol, str, str, int, Run] | str:
         run = Run(folder, mean, tuple(as_typed(*change) for change in folder.variant().items()))
     except UserError as error:  # such as a preset that this version does not have
         return f"Not counted, as its settings cannot be read: {error}"
-    return protocol, method, atari.NAMES.get(atari.spelling(game), game), seed, run
+    return protocol, method, game if "env" in result else atari.NAMES.get(atari.spelling(game), game), seed, run
 
 
-def gather(folders: list[RunFolder]) -> tuple[dict[Protocol, Table], list[str]]:
+def gather(folders: list[RunFolder]) -> tuple[Tables, list[str]]:
     """The benchmark's runs by protocol, and a note on each run that is left out."""
     pools: dict[tuple[Protocol, str], dict[tuple[str, ...], Any]] = defaultdict(lambda: defaultdict(dict))
     found = list(map(read, folders))
@@ -155,7 +153,7 @@ def gather(folders: list[RunFolder]) -> tuple[dict[Protocol, Table], list[str]]:
         if first != run.folder.path:
             notes.append(f"Repeated, so not counted: {run.folder.path} has the settings, game and seed of {first}")
 
-    tables: dict[Protocol, Table] = defaultdict(dict)
+    tables: Tables = defaultdict(dict)
     for (protocol, method), variants in pools.items():  # each is named by what sets it apart from its method's others
         common = set.intersection(*map(set, variants))
         for variant, games in variants.items():
@@ -197,9 +195,6 @@ def pairs(table: Table, baseline: str = "") -> list[tuple[str, str, list[str]]]:
     return [(x, y, both) for x, y in wanted if (both := sorted(table[x].keys() & table[y].keys()))]
 
 
-# Showing them.
-
-
 def in_columns(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
@@ -234,7 +229,7 @@ def describe(table: Table, baseline: str = "") -> str:
     return "\n".join(lines + [in_columns(rows), ""] * (len(rows) > 1) + chances)
 
 
-def as_csv(tables: dict[Protocol, Table]) -> str:
+def as_csv(tables: Tables) -> str:
     """XTRA's Table 3: each seed's score, a row for each variant and game."""
     cells = {(p, name, game): runs for p in tables for name in tables[p] for game, runs in tables[p][name].items()}
     seeds = sorted(set().union(*cells.values()))
@@ -261,7 +256,7 @@ def gaps(table: Table) -> list[str]:
         any_run = next(run for seeds in games.values() for run in seeds.values())
         lists = {
             "differs from the preset in": set(any_run.variant),
-            "lacks these of the 26 games": {game for game in BENCHMARK if game not in games},
+            "lacks these of the 26 games": {game for game in BENCHMARK if game not in games and normalised(games)},
             "has one run, and so no spread for an interval, on": {game for game in games if len(games[game]) == 1},
             "has no human score to normalise by on": {game for game in games if game not in REFERENCES},
         }
@@ -279,9 +274,7 @@ def stage_scores(folders: list[RunFolder]) -> dict[str, dict[str, list[float]]]:
     return scores
 
 
-def plot(
-    tables: dict[Protocol, Table], path: Path, metric: str = "score", baseline: str = "", stages: Any = None
-) -> None:
+def plot(tables: Tables, path: Path, metric: str = "score", baseline: str = "", stages: Any = None) -> None:
     import plots
 
     curves: dict[str, list[plots.Curve]] = defaultdict(list)
@@ -339,7 +332,7 @@ def main(argv: list[str] | None = None) -> None:
         show(tables, notes, given, baseline)
 
 
-def show(tables: dict[Protocol, Table], notes: list[str], given: dict[str, Any], baseline: str) -> None:
+def show(tables: Tables, notes: list[str], given: dict[str, Any], baseline: str) -> None:
     if given.get("csv"):
         with files.writing(Path(given["csv"]).expanduser()) as file:
             file.write(as_csv(tables).encode())

@@ -21,6 +21,7 @@ from files import reading
 from tcsr import Learner
 
 FORMAT = 1
+PLAYING = "model.", "decoder."  # the weights that an exported agent keeps
 NOT_SETTINGS = "format", "chosen", "relative_paths", "datasets", "versions", "machine"  # in config.json
 
 
@@ -29,6 +30,7 @@ class RunFolder:
         self.path = Path(os.path.expanduser(path))
         self.config_file, self.log_file = self.path / "config.json", self.path / "metrics.jsonl"
         self.checkpoint_file, self.result_file = self.path / "checkpoint.pt", self.path / "result.json"
+        self.agent_file = self.path / "agent.pt"  # in an exported agent, in the checkpoint's place
         self.board: Any = None
 
     @staticmethod
@@ -45,8 +47,6 @@ class RunFolder:
 
     def label_file(self, game: str, shard: int) -> Path:
         return self.path / "labels" / f"{game}-{shard}.npz"
-
-    # Reading.
 
     def description(self) -> dict[str, Any]:
         return files.read_description(self.config_file, "run", FORMAT)
@@ -70,9 +70,9 @@ class RunFolder:
 
         with reading(self.config_file):  # a setting that is newer than the run has the value of the old behaviour
             settings = {name: stored.get(name, field.metadata["before"]) for name, field in FIELDS.items()}
-            settings |= {name: stored[name] for name in ("game", "preset")}
+            settings |= {name: tuple(x) for name, x in settings.items() if isinstance(x, list)}
             try:
-                cfg = Config(**{name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()})
+                cfg = Config(**settings | {name: stored[name] for name in ("game", "preset")})
                 return with_paths(cfg, find) if find_inputs else cfg
             except UserError as error:
                 raise ValueError(error) from None
@@ -140,16 +140,12 @@ class RunFolder:
 
     def is_unused(self) -> bool:
         """Whether it holds no more than a command leaves if it is killed as it starts."""
-        return all(
-            file.name == "config.json.part" or (file == self.log_file and file.stat().st_size == 0)
-            for file in self.path.iterdir()
-        )
-
-    # Writing, which needs the lock.
+        left = (file for file in self.path.iterdir() if file.name != "config.json.part")
+        return all(file == self.log_file and file.stat().st_size == 0 for file in left)
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Keep other commands from training here. A new folder goes again if nothing gets written to it."""
+        """Keep other commands out, as all writing must. A new folder goes again if nothing gets written to it."""
         made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         with files.locked(self.log_file) as self.log_stream:
             try:
@@ -212,7 +208,8 @@ class RunFolder:
 
 def changes(cfg: Config) -> dict[str, Any]:
     """A run's differences from its preset, but for those that its game, method and seed already tell."""
-    told = ["seed", "tcsr", "xtra", "as_source"] + ["sources"] * (cfg.sources == atari.usual_sources(cfg.game))
+    told = ["seed", "tcsr", "xtra", "as_source", "env", "features", "colours"]
+    told += ["sources"] * (cfg.sources == atari.usual_sources(cfg.game))
     return {name: value for name, value in unusual(cfg).items() if name not in told}
 
 
@@ -220,9 +217,21 @@ def load_run(path: str, **changes: Any) -> tuple[Config, Learner, int]:
     """A run's settings with `changes`, its latest networks, and the number of updates they have had."""
     folder = RunFolder(path)
     cfg = folder.config()
-    cfg = dataclasses.replace(cfg, game="+".join(map(atari.find_game, cfg.games)), **changes)
-    checkpoint = folder.checkpoint()
-    with reading(folder.checkpoint_file):
-        learner = Learner(cfg, checkpoint["actions"])
-        learner.load_state_dict(checkpoint["learner"])
-        return cfg, learner.eval(), checkpoint["update"]
+    cfg = dataclasses.replace(cfg, game=cfg.game if cfg.env else "+".join(map(atari.find_game, cfg.games)), **changes)
+    exported = folder.agent_file.exists() and not folder.checkpoint_file.exists()
+    with reading(file := folder.agent_file if exported else folder.checkpoint_file):
+        stored = files.read_tensors(file)
+        learner = Learner(cfg, stored["actions"])
+        heads = {name: x for name, x in learner.state_dict().items() if exported and not name.startswith(PLAYING)}
+        learner.load_state_dict(heads | stored["learner"])
+        return cfg, learner.eval(), int(stored["update"])
+
+
+def export(run: str, out: str) -> None:
+    """Make a folder that plays as the run does, without its replay, optimiser and the heads of its losses."""
+    (_, learner, updates), folder = load_run(run), RunFolder(out)
+    if folder.path.exists() and not folder.is_unused():
+        raise UserError(f"{out} is not empty: export to a new folder")
+    weights = {name: x for name, x in learner.state_dict().items() if name.startswith(PLAYING)}
+    files.write_tensors(folder.agent_file, {"learner": weights, "actions": learner.model.actions, "update": updates})
+    files.write_json(folder.config_file, RunFolder(run).description() | {"out": ""})

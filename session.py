@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 import atari
+import dataset
 import files
 import flags
+import gyms
 import stages
 import terminal
 import xtra
@@ -30,24 +32,17 @@ if TYPE_CHECKING:
 SAVED = "action", "acted_policy", "priority", *Plan._fields
 Result = dict[str, Any]  # as in result.json
 Scorer = Callable[[Config, Speed, Model], tuple[Result, str]]
-SIZES = (  # what to lower when memory runs out
-    "--steps, --window-steps or --frame-size for the replay, --batch-size or the networks' sizes for an update, "
-    "or --sweep-batch, --envs, --eval-episodes or --simulations for a search"
-)
+SIZES = "--steps, --window-steps or --frame-size (the replay), --batch-size (an update) or --sweep-batch (a search)"
 
 
 def read_command(argv: list[str] | None) -> tuple[Config, str, list[str]]:
-    """The settings that train.py's flags ask for, why they have that preset, and which of them were typed."""
+    """What train.py's flags ask for, why it has that preset, and which were typed. Warns of surprises."""
     given = flags.parse(argv, "cuda" if torch.cuda.is_available() else "cpu")
     device = given.get("device") or default_device()
-    why = "as asked" if "preset" in given else f"the default on a {'GPU' if device == 'cuda' else 'CPU'}"
+    name, why = flags.preset_for(given, device)
     game = atari.find_game(given["game"]) if "game" in given else ""
-    cfg = preset(given.pop("preset", flags.default_preset(device)), **given | {"game": game, "device": device})
-    warn_of_surprises(cfg, given)
-    return cfg, why, list(given)
+    cfg = preset(given.pop("preset", name), **given | {"game": game, "device": device})
 
-
-def warn_of_surprises(cfg: Config, given: dict[str, Any]) -> None:
     for name in given:
         if reason := why_idle(cfg, name):
             terminal.warn(f"{flag(name)} has no effect {reason}")
@@ -59,6 +54,7 @@ def warn_of_surprises(cfg: Config, given: dict[str, Any]) -> None:
     sticky = atari.STICKY_ID.search(" ".join([given.get("game", ""), *cfg.sources]))
     if sticky and "sticky_actions" not in given:
         terminal.warn(f"the sticky actions of {sticky[0]} are not applied: add --sticky-actions 0.25 for them")
+    return cfg, why, list(given)
 
 
 def run(asked: Config, why: str, typed: Collection[str], make_trainer: type[Trainer], score: Scorer) -> Result | None:
@@ -101,7 +97,7 @@ def run(asked: Config, why: str, typed: Collection[str], make_trainer: type[Trai
         scores, in_words = score(cfg, speed, trainer.model)
         result = {"game": cfg.game, "method": cfg.method, "preset": cfg.preset, "seed": cfg.seed}
         result |= {"env_steps": trainer.steps, "updates": trainer.update, "max_frames": cfg.eval_max_frames}
-        result |= scores | {"seconds": round(trainer.clock.total, 2)}
+        result |= scores | {"seconds": round(trainer.clock.total, 2)} | ({"env": cfg.env} if cfg.env else {})
         files.write_json(folder.result_file, result)
     terminal.say(in_words)
     return result
@@ -136,9 +132,6 @@ def loop(trainer: Trainer, folder: RunFolder, signals: list[int], stopped: Calla
                     folder.save(state(trainer))
                 bar.update()
     folder.save(state(trainer))
-
-
-# The log.
 
 
 def pause(trainer: Trainer) -> None:
@@ -183,9 +176,6 @@ def position(trainer: Trainer) -> dict[str, Any]:
     return {"update": trainer.update, "env_steps": trainer.steps, "seconds": round(trainer.clock.total, 2)}
 
 
-# Checkpoints.
-
-
 def state(trainer: Trainer) -> dict[str, Any]:
     pause(trainer)
     state: dict[str, Any] = {"update": trainer.update, "env_steps": trainer.steps, "evaluated": trainer.evaluated}
@@ -195,7 +185,9 @@ def state(trainer: Trainer) -> dict[str, Any]:
     state |= {"optimisers": [optimiser.state_dict()["state"] for optimiser in trainer.optimisers]}
     state |= {"figures": trainer.figures, "seconds": trainer.clock.seconds}
     if not trainer.cfg.offline:
-        state |= {"replay": {name: getattr(trainer.replay, name) for name in SAVED}, "checksum": trainer.games.checksum}
+        names = (*SAVED, *dataset.ARRAYS) if trainer.cfg.env else SAVED  # its steps may not come out the same again
+        state["replay"] = {name: getattr(trainer.replay, name) for name in names}
+        state |= {"checksum": trainer.games.checksum, "scores": trainer.scores}
     return state
 
 
@@ -210,10 +202,15 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
         for stretch in terminal.bar(len(stretches), layout, iterable=stretches, leave=False):
             for action, step in [(action, trainer.games.step(action)) for action in stretch]:
                 trainer.store(action, step)
+        for name, array in state["replay"].items():
+            getattr(trainer.replay, name).copy_(array)
         if trainer.games.checksum != state["checksum"]:
-            raise ValueError("its actions no longer give the same frames; has ale-py's version changed?")
-        for name in SAVED:
-            getattr(trainer.replay, name).copy_(state["replay"][name])
+            if not cfg.env:
+                raise ValueError("its actions no longer give the same frames; has ale-py's version changed?")
+            terminal.warn(f"{cfg.env} is not deterministic: all steps are kept, and the episodes under way are cut")
+            trainer.games = gyms.start(cfg, range(cfg.envs), cfg.max_frames, "game", trainer.steps)
+            now, trainer.scores = slice(trainer.steps, trainer.steps + cfg.envs), state["scores"]
+            trainer.replay.frame[now], trainer.replay.elapsed[now] = trainer.games.first_frame, 0
     trainer.sources.restore(state["sources"])
     for replay, swept in zip(trainer.reanalysed, state["swept"], strict=True):
         replay.swept = swept
@@ -230,7 +227,7 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
 def start_from(trainer: Trainer, path: str) -> None:
     """Give a new run another's weights. A head that only one of the two has stays as it is."""
     cfg, learner, _ = load_run(path)
-    if changed := differences(cfg, trainer.cfg, stages.NETWORK_SETTINGS):
+    if changed := differences(cfg, trainer.cfg, (*stages.NETWORK_SETTINGS, "features", "colours")):
         raise UserError(f"{path} does not fit this run: {changed}")
     if learner.model.actions != trainer.model.actions:
         raise UserError(f"{path} has {learner.model.actions} actions, and this run {trainer.model.actions}")

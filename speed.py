@@ -53,15 +53,9 @@ class Speed:
             raise UserError(f"{lacking}: install it, or pass --search plain --no-compile")
         if kernel and not cuda and os.environ.get("TRITON_INTERPRET") != "1":
             raise UserError("--search triton needs a GPU, or TRITON_INTERPRET=1 in the environment")
-        return Speed(
-            channels_last=True,
-            bf16=has_fast_bf16(cuda) if cfg.precision == "auto" else cfg.precision == "bf16",
-            folded=cfg.compile,
-            fused=cfg.compile,
-            kernel=kernel,
-            compiled=cfg.compile and cuda,  # on a CPU it would need a C++ compiler
-            captured=cfg.compile and cuda,
-        )
+        bf16 = has_fast_bf16(cuda) and not cfg.features if cfg.precision == "auto" else cfg.precision == "bf16"
+        fast, graphs = cfg.compile, cfg.compile and cuda  # on a CPU, compiling would need a C++ compiler
+        return Speed(True, bf16, folded=fast, fused=fast, kernel=kernel, compiled=graphs, captured=graphs)
 
     def place(self, net: Net, device: str) -> Net:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import atari
 import dataset
 import files
+import gyms
 import terminal
 import xtra
 from config import FIELDS, FRAME_SETTINGS, Config, UserError, affecting, differences, preset_values, unusual, with_paths
@@ -41,7 +42,7 @@ def resolve(cfg: Config) -> Config:
         offline, teachers = in_order(games, cfg.offline), in_order(taught, cfg.teachers)
         return dataclasses.replace(cfg, game="+".join(sorted(games)), offline=offline, teachers=teachers)
     if not cfg.xtra:
-        return cfg
+        return gyms.fit(cfg) if cfg.env else cfg
 
     typed = [name for text in cfg.sources for name in text.split(",") if name.strip()]
     sources = sorted(distinct([atari.find_game(name) for name in typed], "sources"))

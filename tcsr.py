@@ -118,6 +118,21 @@ class Motion(nn.Module):
         return torch.cat([changes.mul_(24), stack[:, self.last :]], 1)
 
 
+class Standardise(nn.Module):
+    """Brings numbers of any scale near 0, by the mean and variance of all batches so far, and tames their outliers."""
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__()
+        self.batches, self.mean, self.variance = (nn.Buffer(torch.zeros(n, 1, 1)) for n in (1, inputs, inputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            share = 1 / self.batches.add_(1)
+            self.mean.lerp_(x.mean(0), share)
+            self.variance.lerp_((x - self.mean).square().mean(0), share)
+        return ((x - self.mean) * torch.where(self.variance > 0, self.variance.rsqrt(), 1)).asinh()
+
+
 def representation(cfg: Config) -> nn.Sequential:
     """h: stacked frames to a latent of a sixteenth of their height and width."""
     inputs, planes, half = cfg.stack * cfg.channels, cfg.planes, cfg.planes // 2
@@ -125,7 +140,10 @@ def representation(cfg: Config) -> nn.Sequential:
     def blocks(planes: int) -> list[nn.Module]:
         return [Block(planes) for _ in range(cfg.blocks)]
 
-    if cfg.encoder == "strided":  # shrinks the picture first, which makes it affordable on a CPU
+    if cfg.features:  # a vector is a picture of one pixel, so these are linear layers
+        layers = [Standardise(inputs), conv(inputs, 8 * planes, size=1), relu()]
+        layers += [conv(8 * planes, planes * cfg.latent_cells, size=1), relu(), nn.PixelShuffle(cfg.frame_size // 16)]
+    elif cfg.encoder == "strided":  # shrinks the picture first, which makes it affordable on a CPU
         layers = [Motion(cfg.stack, cfg.channels), conv(inputs, half, stride=4, size=4), relu()]
         layers += [conv(half, planes, stride=2), relu()]
         layers += [conv(planes, planes, stride=2), relu(), *blocks(planes)]
@@ -206,7 +224,7 @@ class Model(nn.Module):
 
     def observe(self, observation: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Stacked uint8 frames [B, C, H, W] to a root: latent, empty memory, value and policy logits."""
-        latent = self.representation(observation.to(self.dynamics.codes.dtype).div_(255))
+        latent = self.representation(observation.to(self.dynamics.codes.dtype, copy=True).div_(255))
         value, policy = self.prediction(latent)
         memory = latent.new_zeros(len(latent), self.memory_size)
         return latent.permute(0, 2, 3, 1), memory, to_scalar(value, self.resolution), policy
@@ -244,6 +262,8 @@ def decoder(cfg: Config) -> nn.Sequential:
 
 def augment(frames: Tensor, shift: int) -> Tensor:
     """uint8 [B, C, H, W] to floats near 0..1, with one random shift and brightness for all C of a sample."""
+    if frames.is_floating_point():  # vectors have no place or brightness to change
+        return frames / 255
     (B, C, H, W), device = frames.shape, frames.device
     down, across = torch.randint(-shift, shift + 1, (2, B, 1, 1), device=device)
     brightness = 1 + 0.05 * torch.randn(B, 1, 1, 1, device=device).clamp(-2, 2)

@@ -1,13 +1,15 @@
 """Train an agent: one loop that acts, reanalyses and learns. session.py puts a log and checkpoints around it."""
 
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 
 import atari
 import eval as evaluation
+import gyms
 import session
 import stages
 import terminal
@@ -139,7 +141,7 @@ class Trainer:
         self.replays: list[Replay] = [window.replay for window in self.sources.windows]
         self.counts = [cfg.batch_size // len(self.replays) for _ in self.replays]
         if not cfg.offline:
-            self.games = atari.start(cfg, range(cfg.envs), cfg.max_frames, "game")
+            self.games = gyms.start(cfg, range(cfg.envs), cfg.max_frames, "game")
             self.replay = Replay(cfg, self.games.legal, cfg.capacity, self.games.first_frame)
             self.replays, self.counts = [self.replay, *self.replays], [cfg.batch_size, *self.counts]
         self.reanalysed = [] if cfg.teachers else self.replays if cfg.offline else [self.replay]
@@ -153,7 +155,7 @@ class Trainer:
         self.next_target = snapshot(self.model)
 
         self.learning_rate, self.beta = torch.zeros((), device=cfg.device), torch.zeros((), device=cfg.device)
-        self.optimisers: list[torch.optim.Optimizer] = make_optimisers(cfg, speed, self.learner)
+        self.optimisers: list[optim.Optimizer] = make_optimisers(cfg, speed, self.learner)
         self.losses: Learner = speed.compile(self.learner)
         self.fast_update: Callable[[], tuple[Tensor]] = speed.capture(self.gradient_step)
 
@@ -186,18 +188,14 @@ class Trainer:
 loop, SAVED = session.loop, session.SAVED
 
 
-def make_optimisers(cfg: Config, speed: Speed, learner: Learner) -> list[torch.optim.Optimizer]:
+def make_optimisers(cfg: Config, speed: Speed, learner: Learner) -> list[optim.Optimizer]:
     """The agent's, and then the decoder's if there is one."""
     fast: dict[str, Any] = {"fused": speed.fused, "foreach": False}
-    weights, decay = learner.agent_parameters(), cfg.weight_decay
-    agent = (
-        torch.optim.SGD(weights, momentum=0.9, weight_decay=decay, **fast)
-        if cfg.optimiser == "sgd"
-        else torch.optim.AdamW(weights, weight_decay=decay, capturable=speed.captured, **fast)
-    )
+    kinds: Any = dict(sgd=partial(optim.SGD, momentum=0.9), adamw=partial(optim.AdamW, capturable=speed.captured))
+    agent = kinds[cfg.optimiser](learner.agent_parameters(), weight_decay=cfg.weight_decay, **fast)
     if learner.decoder is None:
         return [agent]
-    return [agent, torch.optim.Adam(learner.decoder.parameters(), 0.002, capturable=speed.captured, **fast)]
+    return [agent, optim.Adam(learner.decoder.parameters(), 0.002, capturable=speed.captured, **fast)]
 
 
 def train(cfg: Config, why: str = "as asked", typed: Collection[str] = ()) -> dict[str, Any] | None:

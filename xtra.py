@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import atari
 import dataset
 import files
+import gyms
 import terminal
 from config import FRAME_SETTINGS, Config, UserError
 from dataset import Dataset
@@ -53,7 +53,7 @@ class Window:
         self.replay = Replay(cfg, data.legal.to(cfg.device), self.slots * data.shard_steps)
         # A student's folder holds its teachers' labels. Without them, the data is reanalysed like any other.
         self.student = RunFolder(cfg.pretrained) if cfg.pretrained else RunFolder.of(cfg) if cfg.teachers else None
-        self.saved = ("priority",) if self.student else ("priority", *Plan._fields)
+        self.saved = ("task_weight", "priority") + (() if self.student else Plan._fields)
 
     def load_next(self) -> None:
         shard = self.order[self.loaded % len(self.order)]
@@ -96,16 +96,12 @@ class Sources:
     def figures(self) -> dict[str, float | None]:
         figures: dict[str, float | None] = {}
         for i, window in enumerate(self.windows if self.cfg.xtra else []):
-            figures[f"eta_{window.data.game}"] = window.replay.task_weight.item()
-            figures[f"cosine_{window.data.game}"] = (
-                torch.stack(self.cosines)[:, i].mean().item() if self.cosines else None
-            )
+            game, cosine = window.data.game, torch.stack(self.cosines)[:, i].mean().item() if self.cosines else None
+            figures |= {f"eta_{game}": window.replay.task_weight.item(), f"cosine_{game}": cosine}
         return figures
 
     def state(self) -> dict[str, Any]:
-        windows = [
-            {name: getattr(window.replay, name) for name in ("task_weight", *window.saved)} for window in self.windows
-        ]
+        windows = [{name: getattr(window.replay, name) for name in window.saved} for window in self.windows]
         return {"windows": windows, "loaded": [window.loaded for window in self.windows], "cosines": self.cosines}
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -145,7 +141,7 @@ def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
     check_fits(cfg, T * E, "--dataset-steps")
     planner = Planner(cfg, speed, speed.place(learner.model, cfg.device))
     about = {name: getattr(cfg, name) for name in ("game", *FRAME_SETTINGS, "shards", "shard_steps")}
-    about["actions"] = atari.start(cfg, range(1), cfg.max_frames, "game").minimal
+    about["actions"] = gyms.start(cfg, range(1), cfg.max_frames, "game").minimal
     about["agent"] = zlib.crc32(b"".join(weight.numpy().tobytes() for weight in snapshots[-1].values()))
 
     layout, stopped = f"collecting {cfg.game} |{{bar:8}}| {{remaining}} left", terminal.stop_after(time_limit)
@@ -156,7 +152,7 @@ def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
                 bar.update(T)
                 continue
             planner.load(snapshot)
-            games = atari.start(cfg, range(E), min(cfg.max_frames, 12_000), "dataset game", i)
+            games = gyms.start(cfg, range(E), min(cfg.max_frames, 12_000), "dataset game", i)
             replay = Replay(cfg, games.legal, T * E, games.first_frame)
             torch.manual_seed(cfg.seed_for("dataset", i))
             for _ in range(T):

@@ -17,12 +17,11 @@ def idle(monkeypatch):
     """An agent that always takes action 0, at no cost. Gives the observations it was shown."""
     seen = []
 
-    def plan(self, observation, legal):
-        seen.append(observation)
+    def plan(self, observation, legal, only):
+        seen.append(observation := observation[only or slice(None)])
         return Plan(torch.tensor([0.6, 0.4]).expand(len(observation), 2), torch.zeros(len(observation)), 0)
 
     monkeypatch.setattr("planner.Planner.__call__", plan)
-    monkeypatch.setattr("planner.Planner.only", lambda self, which, seen, legal: plan(self, seen[which], legal))
     return seen
 
 

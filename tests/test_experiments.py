@@ -13,9 +13,9 @@ import torch
 from checks import assert_same, contents, outcome, refusal
 from fakes import Catch, tiny
 
-import atari
 import config
 import eval as evaluation
+import gyms
 import session
 import stages
 import train
@@ -152,7 +152,7 @@ def test_what_would_surprise_gets_one_warning(capsys, flags, warning):
 
 def test_sticky_actions_change_the_game_and_repeat_from_a_seed():
     def checksum(chance):
-        games = atari.start(tiny(game="Boxing", sticky_actions=chance), range(1), 1000, "game")
+        games = gyms.start(tiny(game="Boxing", sticky_actions=chance), range(1), 1000, "game")
         for step in range(40):
             games.step(torch.tensor([2 + step % 4]))
         return games.checksum

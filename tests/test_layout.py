@@ -10,7 +10,7 @@ ROWS = [  # a file imports from the rows below its own and, one way only, from i
     "stages session",
     "xtra pictures plots",
     "planner run_folder dataset",
-    "tcsr mcts_kernel replay speed atari",
+    "tcsr mcts_kernel replay speed atari gyms",
     "config flags files clock terminal",
 ]
 ROW = {module: number for number, row in enumerate(ROWS) for module in row.split()}
