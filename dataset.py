@@ -14,7 +14,6 @@ from torch import Tensor
 import atari
 import files
 from config import FIELDS, FRAME_SETTINGS, UserError, check
-from files import reading
 
 FORMAT = 1
 ARRAYS = "frame", "action", "reward", "terminal", "elapsed"  # as in Replay, with ALE's action ids
@@ -25,7 +24,7 @@ class Dataset:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.expanduser(path))
         about = files.read_description(self.path / DESCRIPTION, "dataset", FORMAT)
-        with reading(self.path / DESCRIPTION):
+        with files.reading(self.path / DESCRIPTION):
             if about["checksums"] is None:
                 raise UserError(f"{self.path} is unfinished: the command that began it carries on from there")
             for name in FRAME_SETTINGS:

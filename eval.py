@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 import atari
-import config
 import flags
 import gyms
 import terminal
-from config import Config, UserError
+from config import FIELDS, FIXED, Config, UserError, affecting, differences, flag
 from planner import Planner, choose
 from run_folder import export, load_run
 from speed import Speed, default_device, tune_process
@@ -88,8 +87,9 @@ def describe(game: str, played: Evaluation) -> str:
         names = "random play", "human", "EfficientZero, published", "TCSR, published"
         rows |= zip(names, reference, strict=True)
     rows["XTRA, published"] = atari.XTRA_SCORES.get(game)
+    cap = f"at {played.max_frames:,} frames" + " or by the environment" * (game not in atari.ROMS)
     lines = [
-        f"{game}: {len(played.scores)} games, {sum(played.cut)} of them cut (*) at {played.max_frames:,} frames",
+        f"{game}: {len(played.scores)} games, {sum(played.cut)} of them cut (*) {cap}",
         "scores: " + " ".join(f"{s:.0f}" + "*" * cut for s, cut in zip(played.scores, played.cut, strict=True)),
         f"median: {statistics.median(played.scores):.1f}",
         f"{'':<26}{'mean':>9}  human-normalised",
@@ -117,17 +117,17 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     parser.add_argument("--export", metavar="FOLDER", help="keep what the run needs to play, in a small folder")
     parser.add_argument("--env", metavar="MODULE:ID", help="where the run's environment is, if it is your own")
     parser.add_argument("--at", metavar="STEP", type=int, help="where in the game --dream and --tree look [100]")
-    parser.add_setting(config.FIELDS["game"], default="for a run with several: all, or in a picture the first")
-    parser.add_setting(config.FIELDS["eval_episodes"], "--episodes", "the run's")
-    parser.add_setting(config.FIELDS["eval_max_frames"], "--max-frames", "the run's")
-    parser.add_setting(config.FIELDS["device"], default="cuda if there is one")
-    parser.add_setting(config.FIELDS["search"], default="auto")
+    parser.add_setting(FIELDS["game"], default="for a run with several: all, or in a picture the first")
+    parser.add_setting(FIELDS["eval_episodes"], "--episodes", "the run's")
+    parser.add_setting(FIELDS["eval_max_frames"], "--max-frames", "the run's")
+    parser.add_setting(FIELDS["device"], default="cuda if there is one")
+    parser.add_setting(FIELDS["search"], default="auto")
     for name in "seed", "sticky_actions", "precision", "compile", "dataset_steps", "dataset_games":
-        parser.add_setting(config.FIELDS[name], default="the run's")
+        parser.add_setting(FIELDS[name], default="the run's")
     given = {"search": "auto"} | parser.given(argv)
-    for name, needed in ("at", ("dream", "tree")), *((name, ("collect",)) for name in config.affecting("dataset")):
+    for name, needed in ("at", ("dream", "tree")), *((name, ("collect",)) for name in affecting("dataset")):
         if name in given and given.keys().isdisjoint(needed):
-            terminal.warn(f"{config.flag(name)} has no effect without {' or '.join(map(config.flag, needed))}")
+            terminal.warn(f"{flag(name)} has no effect without {' or '.join(map(flag, needed))}")
     outputs = [os.path.realpath(os.path.expanduser(given[kind])) for kind in OUTPUTS if kind in given]
     if repeated := [path for path in outputs if outputs.count(path) > 1]:
         raise UserError(f"two things would be written to {repeated[0]}: give each a name of its own")
@@ -145,7 +145,7 @@ def main(argv: list[str] | None = None) -> None:
         runs = []
         for path in paths:  # all are checked before any is played
             cfg, learner, updates = load_run(path, **given)
-            if env and (changed := config.differences(cfg, gyms.fit(dataclasses.replace(cfg, env=env)), config.FIXED)):
+            if env and (changed := differences(cfg, gyms.fit(dataclasses.replace(cfg, env=env)), FIXED)):
                 raise UserError(f"{path} did not learn {env}: {changed}")
             if game and atari.find_game(game) not in cfg.games:
                 raise UserError(f"{path} did not learn {atari.find_game(game)}")

@@ -103,6 +103,8 @@ class Games:
 
 def actions(cfg: Config, env: Any) -> dict[int, int]:
     """What `env` calls each of an agent's legal actions. An Atari one may have the game's own actions, or all 18."""
+    if env.spec and atari.spelling(env.spec.id) not in map(atari.spelling, [cfg.env] if cfg.env else cfg.games):
+        raise UserError(f"the agent learned {cfg.game}, not {env.spec.id}")
     if cfg.env:
         return dict(enumerate(range(env.action_space.start, env.action_space.start + env.action_space.n)))
     minimal, names = env.unwrapped.ale.getMinimalActionSet(), env.unwrapped.get_action_meanings()

@@ -14,13 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import atari
-import config
 import files
 import flags
 import terminal
 from atari import REFERENCES, XTRA_SCORES
-from config import UserError, as_typed
-from files import reading
+from config import FIELDS, UserError, as_typed
 from run_folder import RunFolder
 
 BENCHMARK = [game for game, reference in REFERENCES.items() if reference.tcsr is not None]
@@ -126,7 +124,7 @@ def read(folder: RunFolder) -> tuple[Protocol, str, str, int, Run] | str:
         return f"Not counted, as its config.json is not a run's: {folder.path}"
     if not (result := folder.result()):
         return f"Unfinished: {folder.path}"
-    with reading(folder.result_file):
+    with files.reading(folder.result_file):
         method, game, seed = str(result["method"]).strip().lower(), str(result["game"]), int(result["seed"])
         if not math.isfinite(mean := result["mean"]):
             raise ValueError(f"its mean is {mean}")
@@ -308,7 +306,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--baseline", metavar="NAME", help="the variant that others are set against [the plainest]")
     filters = {"preset": "--preset", "steps": "--steps", "updates": "--updates", "eval_max_frames": "--max-frames"}
     for name, flag in filters.items():
-        parser.add_setting(config.FIELDS[name], flag, help="take only the runs with this")
+        parser.add_setting(FIELDS[name], flag, help="take only the runs with this")
     with terminal.plain_errors():
         given = parser.given(argv)
         tables, notes = gather(folders := find_runs(given["runs"]))

@@ -17,7 +17,6 @@ import torch
 import atari
 import files
 from config import FIELDS, FIXED, Config, UserError, as_typed, differences, preset_values, unusual, why_idle, with_paths
-from files import reading
 from tcsr import Learner
 
 FORMAT = 1
@@ -68,7 +67,7 @@ class RunFolder:
             moved = os.path.normpath(self.path.resolve() / stored["relative_paths"][path])
             return moved if os.path.exists(moved) else path
 
-        with reading(self.config_file):  # a setting that is newer than the run has the value of the old behaviour
+        with files.reading(self.config_file):  # a setting that is newer than the run has the value of the old behaviour
             settings = {name: stored.get(name, field.metadata["before"]) for name, field in FIELDS.items()}
             settings |= {name: tuple(x) for name, x in settings.items() if isinstance(x, list)}
             try:
@@ -95,14 +94,14 @@ class RunFolder:
 
     def datasets(self) -> dict[str, int]:
         """The checksum of each game's dataset, as the run first saw it."""
-        with reading(self.config_file):
+        with files.reading(self.config_file):
             return dict(self.description()["datasets"])
 
     def result(self) -> dict[str, Any] | None:
         """The result of a finished run."""
         if not self.result_file.exists():
             return None
-        with reading(self.result_file):
+        with files.reading(self.result_file):
             result = json.loads(self.result_file.read_bytes())
             with contextlib.suppress(ValueError):
                 return result | {"mean": float(str(result["mean"]))}
@@ -110,12 +109,12 @@ class RunFolder:
 
     def checkpoint(self) -> dict[str, Any]:
         checkpoint = files.read_tensors(self.checkpoint_file)
-        with reading(self.checkpoint_file):
+        with files.reading(self.checkpoint_file):
             return checkpoint | {name: int(checkpoint[name]) for name in ("update", "log_bytes")}
 
     def lines(self) -> list[dict[str, Any]]:
         """The log, without a last line that is torn or is being written."""
-        with reading(self.log_file):
+        with files.reading(self.log_file):
             lines = self.log_file.read_bytes().splitlines()
             return [json.loads(line) for line in lines if line.rstrip().endswith(b"}")]
 
@@ -133,6 +132,8 @@ class RunFolder:
         """Refuse a folder that holds anything but the run that `cfg` describes. Changes nothing."""
         if not self.path.exists() or (self.path.is_dir() and self.is_unused()):
             return
+        if self.agent_file.exists():
+            raise UserError(f"{self.path} is an exported agent: to train on, use --start-from {self.path}")
         there, here = with_paths(self.config(), os.path.realpath), with_paths(cfg, os.path.realpath)
         if changed := differences(there, here, FIXED):
             remedy = "choose another --out, or give each setting a folder with --experiment NAME"
@@ -219,7 +220,7 @@ def load_run(path: str, **changes: Any) -> tuple[Config, Learner, int]:
     cfg = folder.config()
     cfg = dataclasses.replace(cfg, game=cfg.game if cfg.env else "+".join(map(atari.find_game, cfg.games)), **changes)
     exported = folder.agent_file.exists() and not folder.checkpoint_file.exists()
-    with reading(file := folder.agent_file if exported else folder.checkpoint_file):
+    with files.reading(file := folder.agent_file if exported else folder.checkpoint_file):
         stored = files.read_tensors(file)
         learner = Learner(cfg, stored["actions"])
         heads = {name: x for name, x in learner.state_dict().items() if exported and not name.startswith(PLAYING)}

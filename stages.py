@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import atari
-import dataset
 import files
 import gyms
 import terminal
 import xtra
 from config import FIELDS, FRAME_SETTINGS, Config, UserError, affecting, differences, preset_values, unusual, with_paths
-from dataset import Dataset
+from dataset import Dataset, is_finished
 from replay import check_fits
 from run_folder import RunFolder
 from speed import free_memory
@@ -118,7 +117,7 @@ class Stage(NamedTuple):
 
     @property
     def finished(self) -> bool:
-        return dataset.is_finished(Path(self.cfg.out)) if self.collect_from else bool(RunFolder.of(self.cfg).result())
+        return is_finished(Path(self.cfg.out)) if self.collect_from else bool(RunFolder.of(self.cfg).result())
 
     def describe(self) -> str:
         cfg = self.cfg

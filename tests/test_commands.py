@@ -132,7 +132,7 @@ def test_the_default_preset_suits_the_device(monkeypatch, gpu, preset, why):
         ("--game Pong --frame-size 50", "multiple of 16"),
         ("--game Pong --seed -1", "--seed must be from 0"),
         ("--game Pong --seed 1.5", "--seed must be a whole number"),
-        ("--game Pong --preset huge", "one of paper, efficientzero, large, small, smoke"),
+        ("--game Pong --preset huge", "one of paper, efficientzero, large, small, smoke, gym"),
         ("--game Pong --device cuda", "no GPU"),
         ("--game Pong --search triton", "Triton|TRITON_INTERPRET"),
         ("--game Pong --preset paper --steps 1e7 --frame-size 256", "replay needs 1,966.1 GB"),

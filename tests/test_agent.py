@@ -1,0 +1,126 @@
+"""An agent from Python, exported agents, and the lesson."""
+
+import dataclasses
+import json
+import re
+import shutil
+from pathlib import Path
+
+import gymnasium as gym
+import nbclient
+import nbformat
+import pytest
+import torch
+from checks import assert_same, refusal
+from fakes import tiny
+
+import eval as evaluation
+import gyms
+import train
+from config import UserError
+from planner import Agent
+from run_folder import RunFolder, load_run
+
+ROOT = Path(train.__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def play(agent, env, seed):
+    agent.reset()
+    observation, score, over = env.reset(seed=seed)[0], 0, False
+    while not over:
+        observation, reward, *ends, _ = env.step(agent.act(observation))
+        score, over = score + reward, any(ends)
+    return score
+
+
+def test_it_scores_as_an_evaluation_does(monkeypatch):
+    monkeypatch.setattr(torch, "rand", torch.zeros)  # the two would draw different numbers to break ties with
+    cfg = tiny(env="CartPole-v1", eval_episodes=6, out="run")
+    scores, env = train.train(cfg)["scores"], gym.make("CartPole-v1")
+    agent = Agent("run", env)
+    assert [play(agent, env, cfg.seed_for("evaluation game", i)) for i in range(6)] == scores and len(set(scores)) > 1
+    assert agent.visits.keys() == {0, 1} and sum(agent.visits.values()) == cfg.simulations and agent.value > 0
+
+
+@pytest.mark.parametrize("grey", [True, False])
+def test_an_atari_screen_is_shrunk_as_the_emulator_shrinks_it(grey):
+    cfg, env = tiny(game="Qbert", grey=grey, frame_size=64), gym.make("ALE/Qbert-v5")
+    small, whole = (gyms.start(cfg, range(1), 1000, "game", screen=screen) for screen in (None, (210, 160)))
+    ours = gyms.frame(cfg, env.observation_space, whole.first_frame[0].permute(1, 2, 0).numpy())
+    assert small.first_frame.float().std() > 20 and abs(ours - small.first_frame[0].numpy()).max() <= 2
+
+
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize("shared", [False, True])
+def test_each_atari_action_presses_the_same_button(full, shared):
+    cfg, env = tiny(game="Breakout", all_actions=shared), gym.make("ALE/Breakout-v5", full_action_space=full)
+    actions, names = gyms.actions(cfg, env), env.unwrapped.get_action_meanings()
+    assert list(actions) == ([0, 1, 3, 4] if shared else [0, 1, 2, 3])
+    assert [names[action] for action in actions.values()] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
+
+
+@pytest.mark.parametrize("name", ["ALE/Pong-v5", "CartPole-v1"])
+def test_it_refuses_another_game(name):
+    with pytest.raises(UserError, match=f"learned Breakout, not {name}"):
+        Agent(ROOT / "agents/Breakout", gym.make(name))
+
+
+@pytest.mark.parametrize("run", ["scratch", "student", "unfinished"])
+def test_any_run_is_exported_and_plays_as_before(run, capsys):
+    run = ROOT / "tests/data/format-1" / run
+    evaluation.main([str(run), "--export", "agent"])
+    assert sorted(path.name for path in Path("agent").iterdir()) == ["agent.pt", "config.json"]
+    assert_same(load_run("agent")[1].model.state_dict(), load_run(run)[1].model.state_dict())
+    capsys.readouterr()
+    evaluation.main([str(run), "agent"])
+    _, first, second = re.split(r".*, preset .*\n", capsys.readouterr().out)
+    assert first == second and "this agent" in first
+    assert "is not empty" in refusal(evaluation.main, [run, "--export", "agent"], ".")
+
+
+def test_an_exported_agent_is_not_trained_over():
+    train.train(cfg := tiny(env="CartPole-v1", updates=1, out="run"))
+    evaluation.main(["run", "--export", "agent"])
+    flags = ["--env", "CartPole-v1", "--preset", "smoke", "--updates", "1", "--out", "agent"]
+    assert "--start-from agent" in refusal(train.main, flags, ".")
+    assert train.train(dataclasses.replace(cfg, start_from="agent", out="more"))["updates"] == 1
+
+
+def test_the_agents_are_small_and_open():
+    folders = sorted((ROOT / "agents").iterdir())
+    assert len(folders) == 3 and [load_run(folder)[0].game for folder in folders] == [path.name for path in folders]
+    assert all(sum(file.stat().st_size for file in folder.iterdir()) < 2e6 for folder in folders)
+
+
+@pytest.mark.slow
+def test_the_breakout_agent_plays_an_ordinary_environment():
+    """Random play scores about 2."""
+    env = gym.make("ALE/Breakout-v5", repeat_action_probability=0, max_episode_steps=500)
+    assert play(Agent(ROOT / "agents/Breakout", env), env, seed=0) >= 7
+
+
+def test_the_first_exported_agent_and_gymnasium_run_still_open():
+    """These are never made again."""
+    shutil.copytree(ROOT / "tests/data/format-1-env", "old")
+    env = gym.make("CartPole-v1")
+    agent = Agent("old/agent", env)
+    agent.act(env.reset(seed=0)[0])
+    assert agent.value == pytest.approx(json.loads(Path("old/value.json").read_text()), abs=1e-4)
+    assert train.train(RunFolder("old/unfinished").config(), typed=()) is not None
+
+
+@pytest.mark.slow
+def test_the_lesson_runs(monkeypatch):
+    lesson = nbformat.read(ROOT / "examples/lesson.ipynb", 4)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in lesson.cells)
+    monkeypatch.setenv("LESSON_PRESET", "smoke")
+    monkeypatch.setenv("LESSON_FOLDER", str(Path.cwd()))
+    nbclient.execute(lesson, cwd=ROOT / "examples")
+    shown = [kind for cell in lesson.cells for output in cell.get("outputs", []) for kind in output.get("data", {})]
+    assert shown.count("image/gif") == 1 and shown.count("image/png") == 3
+    assert len(list(Path().glob("*/result.json"))) == 2

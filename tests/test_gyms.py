@@ -1,0 +1,202 @@
+"""Gymnasium's environments, and a user's own, through the same commands as Atari."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from checks import outcome, refusal
+from fakes import tiny, trainer_at
+from gymnasium import spaces
+from hypothesis import strategies as st
+from PIL import Image
+from properties import given
+
+import config
+import eval as evaluation
+import gyms
+import report
+import session
+import train
+from run_folder import RunFolder
+from tcsr import Standardise
+
+EXAMPLE = Path(train.__file__).parent / "examples/catch.py"
+SMOKE = ["--preset", "smoke", "--precision", "fp32", "--updates", "10"]
+
+
+class Steps(gym.Env):
+    """Pays 7 times its action, which is 1 or 2, and ends after five steps. It shows samples of `space`."""
+
+    def __init__(self, space=None, truncates=False, seeded=True, spoil=""):
+        self.observation_space, self.action_space = space or spaces.Box(-1, 1, (3,)), spaces.Discrete(2, start=1)
+        self.truncates, self.seeded, self.spoil = truncates, seeded, spoil
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            self.observation_space.seed(seed if self.seeded else None)
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert action in self.action_space
+        self.t += 1
+        seen = np.full(3, np.nan) if self.spoil == "observation" else self.observation_space.sample()
+        ends = self.t == 5 and not self.truncates, self.t == 5 and self.truncates
+        return seen, np.inf if self.spoil == "reward" else 7.0 * action, *ends, {}
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """An empty working directory. What a test imports from it or registers is forgotten afterwards."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    before = set(gym.registry)
+    yield
+    sys.modules.pop("catch", None)
+    for name in gym.registry.keys() - before:
+        del gym.registry[name]
+
+
+def steps(**options):
+    gym.register("Steps-v0", Steps, kwargs=options)
+    return gyms.fit(tiny(env="Steps-v0", grey=False))
+
+
+@pytest.mark.parametrize(
+    "space, shape",
+    [
+        (spaces.Box(-1e6, 1e6, (3,)), (3, 1, 1)),
+        (spaces.Discrete(5), (5, 1, 1)),
+        (spaces.Dict(a=spaces.MultiBinary(2), b=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1)])), (6, 1, 1)),
+        (spaces.Box(-np.inf, np.inf, (5, 5)), (25, 1, 1)),
+        (spaces.Box(0, 255, (50, 7, 3), np.uint8), (3, 32, 32)),
+        (spaces.Box(0, 1, (4, 10, 10)), (4, 32, 32)),
+        (spaces.Box(0, 1, (9, 70)), (1, 32, 32)),
+    ],
+    ids=str,
+)
+def test_any_observation_is_learned_from(space, shape):
+    trainer = trainer_at(2, steps(space=space))
+    assert trainer.replay.frame.shape[1:] == shape and trainer.replay.frame[:8].float().std() > 0
+    assert torch.stack(trainer.figures).isfinite().all()
+
+
+@pytest.mark.parametrize("truncates", [False, True])
+def test_rewards_are_whole_and_truncation_is_no_terminal(truncates):
+    trainer = trainer_at(10, steps(truncates=truncates))
+    replay, first = trainer.replay, slice(0, 40, 4)  # ten steps of the first environment
+    assert replay.reward[first].equal(7.0 * (replay.action[first] + 1))
+    assert replay.elapsed[first].tolist() == [0, 1, 2, 3, 4] * 2
+    assert replay.terminal[first].tolist() == [False, False, False, False, not truncates] * 2
+    assert trainer.scores[0] == replay.reward[:20:4].sum()
+
+
+@given(st.integers(1, 300), st.integers(1, 300))
+def test_resizing_averages_and_drops_no_pixel(old, new):
+    shares = gyms.shrink(old, new)
+    assert shares.sum(1) == pytest.approx(1) and shares.sum(0) == pytest.approx(new / old)
+
+
+@given(st.integers(-6, 6), st.integers(-50, 50))
+def test_a_vectors_scale_and_offset_make_no_difference(power, offset):
+    x = torch.randn(64, 3, 1, 1, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(Standardise(3)((x + offset) * 10.0**power), Standardise(3)(x), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "flags, words",
+    [
+        ("--env Pendulum-v1", "the search needs Discrete"),
+        ("--env CartPol-v1", "Did you mean: `CartPole`"),
+        ("--env nowhere:Thing-v0", "No module named 'nowhere'"),
+        ("--env CartPole-v1 --xtra", "cannot go with --env"),
+        ("--env CartPole-v1 --as-source", "cannot go with --env"),
+        ("--env CartPole-v1 --decoder", "--decoder draws images"),
+        ("--env CartPole-v1 --game Pong", "or else an environment"),
+        ("--game CartPole-v1", "use --env CartPole-v1"),
+    ],
+)
+def test_what_cannot_be_learned_gets_one_line(flags, words):
+    assert words in refusal(train.main, flags.split(), ".")
+
+
+@pytest.mark.parametrize("spoil", ["observation", "reward"])
+def test_a_nan_is_blamed_on_the_environment(spoil):
+    steps(spoil=spoil)
+    with pytest.raises(SystemExit, match=f"^error: Steps-v0 gave an? {spoil} .*NaN"):
+        train.main(["--env", "Steps-v0", *SMOKE])
+
+
+def test_it_has_a_preset_of_its_own():
+    cfg, why, _ = session.read_command(["--env", "CartPole-v1"])
+    assert (cfg.preset, why) == ("gym", "the default with --env")
+
+
+def stop_at(update, cfg, monkeypatch):
+    """Begin a run, and leave it as a time limit would."""
+    trainers, advance = [], train.Trainer.advance
+    with monkeypatch.context() as patch:
+        patch.setattr(train.Trainer, "advance", lambda self: (trainers.append(self), advance(self))[1])
+        patch.setattr("terminal.stop_after", lambda *_: lambda: bool(trainers) and trainers[0].update == update)
+        assert train.train(cfg) is None
+    return trainers[0]
+
+
+def test_a_deterministic_environment_resumes_to_the_same_bits(monkeypatch, capsys):
+    whole, broken = (tiny(env="CartPole-v1", tcsr=True, updates=12, out=out) for out in ("whole", "broken"))
+    stop_at(5, broken, monkeypatch)
+    assert train.train(whole)["env"] == train.train(broken)["env"] == "CartPole-v1"
+    assert outcome("whole") == outcome("broken") and "not deterministic" not in capsys.readouterr().err
+
+
+def test_any_other_loses_no_experience(monkeypatch, capsys):
+    cfg = steps(seeded=False)
+    before = stop_at(8, cfg, monkeypatch)
+    after, n = stop_at(12, cfg, monkeypatch), before.steps
+    assert "Steps-v0 is not deterministic" in capsys.readouterr().err and after.steps > n
+    for name in "frame", "action", "reward", "terminal", "elapsed":
+        assert getattr(after.replay, name)[:n].equal(getattr(before.replay, name)[:n])
+    assert before.replay.elapsed[n : n + 4].all() and not after.replay.elapsed[n : n + 4].any()  # cut, not joined
+    assert before.scores and after.scores[: len(before.scores)] == before.scores
+
+
+def test_a_module_of_ones_own_is_trained_on_and_never_imported_unasked(capsys):
+    shutil.copy(EXAMPLE, ".")
+    train.main(["--env", "catch:Catch-v0", "--tcsr", *SMOKE])
+    folder = RunFolder("runs/Catch-v0-tcsr-smoke-s0")
+    assert "loss_tcsr" in folder.lines()[-1]
+    del sys.modules["catch"], gym.registry["Catch-v0"]
+
+    honest = folder.config_file.read_text()
+    folder.config_file.write_text(json.dumps(json.loads(honest) | {"env": "catch:Catch-v0"}))
+    report.main(["runs"])
+    assert "--env MODULE:ID" in refusal(evaluation.main, [folder.path], ".") and "catch" not in sys.modules
+    folder.config_file.write_text(honest)
+
+    assert "did not learn CartPole-v1" in refusal(evaluation.main, [folder.path, "--env", "CartPole-v1"], ".")
+    capsys.readouterr()
+    evaluation.main(f"{folder.path} --env catch:Catch-v0 --episodes 2 --video a.gif --tree a.png --at 3".split())
+    assert "scores: {:.0f} {:.0f}\n".format(*folder.result()["scores"]) in capsys.readouterr().out
+    assert Image.open("a.gif").n_frames > 30 and Path("a.png").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*render_mode")
+def test_one_that_does_not_render_is_not_filmed():
+    train.train(config.preset("smoke", env=steps().env, updates=1, out="run"))
+    assert "Steps-v0" in refusal(evaluation.main, ["run", "--video", "a.gif"], ".")
+
+
+def test_the_example_can_be_won():
+    shutil.copy(EXAMPLE, ".")
+    sys.path.append(".")
+    env, score = gym.make("catch:Catch-v0"), 0
+    env.reset(seed=0)
+    for _ in range(60):
+        _, reward, over, _, _ = env.step(1 + np.sign(env.unwrapped.column - env.unwrapped.basket))
+        score += reward
+    assert (score, over) == (10, True)
