@@ -13,11 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import atari
 import files
 import flags
 import terminal
-from atari import REFERENCES, XTRA_SCORES
+from atari import NAMES, PUBLISHED, REFERENCES, TABLE_1, XTRA_SCORES, spelling
 from config import FIELDS, UserError, as_typed
 from run_folder import RunFolder
 
@@ -138,7 +137,7 @@ def read(folder: RunFolder) -> tuple[Protocol, str, str, int, Run] | str:
         run = Run(folder, mean, tuple(as_typed(*change) for change in folder.variant().items()))
     except UserError as error:  # such as a preset that this version does not have
         return f"Not counted, as its settings cannot be read: {error}"
-    return protocol, method, game if "env" in result else atari.NAMES.get(atari.spelling(game), game), seed, run
+    return protocol, method, game if "env" in result else NAMES.get(spelling(game), game), seed, run
 
 
 def gather(folders: list[RunFolder]) -> tuple[Tables, list[str]]:
@@ -204,10 +203,10 @@ def with_interval(figure: dict[str, Any]) -> str:
 
 def describe(table: Table, baseline: str = "") -> str:
     names, shared = sorted(table), shared_games(table)
-    rows = [["game", *(f"{name} (runs)" for name in names), *(name + "*" for name in (*atari.PUBLISHED, "XTRA"))]]
+    rows = [["game", *(f"{name} (runs)" for name in names), *(name + "*" for name in (*PUBLISHED, "XTRA"))]]
     for game in sorted({game for games in table.values() for game in games}):
         ours = [f"{raw(seeds).mean():.1f} ({len(seeds)})" if (seeds := table[m].get(game)) else "-" for m in names]
-        known = atari.TABLE_1.get(game) or (*REFERENCES.get(game, [None] * 4), *[None] * 5)
+        known = TABLE_1.get(game) or (*REFERENCES.get(game, [None] * 4), *[None] * 5)
         rows.append([game, *ours, *("-" if x is None else f"{x:.1f}" for x in (*known, XTRA_SCORES.get(game)))])
     lines = [in_columns(rows), "* as published, at full size", ""]
 

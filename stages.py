@@ -142,11 +142,9 @@ def plan(cfg: Config) -> list[Stage]:
     """All that `--xtra` does, in order and already checked. Stages whose product is there already are left out."""
     sources, datasets, teachers = [], [], []
     for game in cfg.sources:
-        source = earlier_stage(cfg, game, "source", DATASET_SETTINGS + WINDOW_SETTINGS, as_source=True)
-        data = earlier_stage(cfg, game, "dataset", WINDOW_SETTINGS)
-        sources.append(Stage(source))
-        datasets.append(Stage(data, collect_from=source.out))
-        teachers.append(Stage(earlier_stage(cfg, game, "teacher", offline=(data.out,))))
+        sources.append(Stage(earlier_stage(cfg, game, "source", DATASET_SETTINGS + WINDOW_SETTINGS, as_source=True)))
+        datasets.append(Stage(earlier_stage(cfg, game, "dataset", WINDOW_SETTINGS), collect_from=sources[-1].cfg.out))
+        teachers.append(Stage(earlier_stage(cfg, game, "teacher", offline=(datasets[-1].cfg.out,))))
     offline, taught = (tuple(stage.cfg.out for stage in stages) for stages in (datasets, teachers))
     student = Stage(earlier_stage(cfg, "+".join(cfg.sources), "student", offline=offline, teachers=taught))
     last = Stage(dataclasses.replace(cfg, pretrained=student.cfg.out, out=str(RunFolder.of(cfg).path)))

@@ -46,10 +46,11 @@ class Trainer:
     def act(self) -> None:
         """Take one step in every environment."""
         cfg, replay = self.cfg, self.replay
-        self.begin("acting", cfg.seed_for("act", self.steps))
-        if self.steps < cfg.unsearched_steps:
+        if self.steps < cfg.unsearched_steps:  # the same seed draws the same action again
+            self.begin("acting", cfg.seed_for("act", self.steps - self.steps % (cfg.random_hold * cfg.envs)))
             plan = Plan.at_random(cfg.envs, replay.legal)
         else:
+            self.begin("acting", cfg.seed_for("act", self.steps))
             plan = self.acting(replay.observations(self.steps, cfg.envs), replay.legal)
         replay.label(self.steps, *plan, acted=True)
         action = choose(plan.policy, cfg.temperature_at(self.update))

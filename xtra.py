@@ -13,12 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import dataset
 import files
 import gyms
 import terminal
 from config import FRAME_SETTINGS, Config, UserError
-from dataset import Dataset
+from dataset import ARRAYS, Dataset, building, is_finished, shard_file
 from planner import Plan, Planner, choose
 from replay import Batch, Replay, check_fits
 from run_folder import RunFolder, load_run
@@ -145,9 +144,9 @@ def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
     about["agent"] = zlib.crc32(b"".join(weight.numpy().tobytes() for weight in snapshots[-1].values()))
 
     layout, stopped = f"collecting {cfg.game} |{{bar:8}}| {{remaining}} left", terminal.stop_after(time_limit)
-    with dataset.building(folder, about), terminal.bar(len(snapshots) * T, layout, leave=False) as bar:
+    with building(folder, about), terminal.bar(len(snapshots) * T, layout, leave=False) as bar:
         for i, snapshot in enumerate(snapshots):
-            shards = [dataset.shard_file(folder, i * E + env) for env in range(E)]
+            shards = [shard_file(folder, i * E + env) for env in range(E)]
             if all(shard.exists() for shard in shards) or stopped():
                 bar.update(T)
                 continue
@@ -161,8 +160,8 @@ def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
                 bar.update()
             replay.action = torch.tensor(games.ids)[replay.action.cpu()]
             for env, shard in enumerate(shards):
-                files.write_arrays(shard, {name: getattr(replay, name)[env : T * E : E] for name in dataset.ARRAYS})
-    if dataset.is_finished(folder):
+                files.write_arrays(shard, {name: getattr(replay, name)[env : T * E : E] for name in ARRAYS})
+    if is_finished(folder):
         Dataset(folder).verify()
         terminal.say(f"{folder} holds {cfg.shards * T:,} steps of {cfg.game} in {cfg.shards} shards.")
 

@@ -104,14 +104,16 @@ def test_the_breakout_agent_plays_an_ordinary_environment():
     assert play(Agent(ROOT / "agents/Breakout", env), env, seed=0) >= 7
 
 
-def test_the_first_exported_agent_and_gymnasium_run_still_open():
+def test_the_first_exported_agent_and_gymnasium_run_still_open(monkeypatch):
     """These are never made again."""
-    shutil.copytree(ROOT / "tests/data/format-1-env", "old")
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/format-1-env", "old"))
     env = gym.make("CartPole-v1")
-    agent = Agent("old/agent", env)
+    agent = Agent("agent", env)
     agent.act(env.reset(seed=0)[0])
-    assert agent.value == pytest.approx(json.loads(Path("old/value.json").read_text()), abs=1e-4)
-    assert train.train(RunFolder("old/unfinished").config(), typed=()) is not None
+    assert agent.value == pytest.approx(json.loads(Path("value.json").read_text()), abs=1e-4)
+    before = (folder := RunFolder("unfinished")).lines()
+    assert train.train(dataclasses.replace(folder.config(), time_limit=0))["updates"] == 40
+    assert before and folder.lines()[: len(before)] == before
 
 
 @pytest.mark.slow

@@ -96,6 +96,12 @@ def test_rewards_are_whole_and_truncation_is_no_terminal(truncates):
     assert trainer.scores[0] == replay.reward[:20:4].sum()
 
 
+def test_a_random_action_is_held_and_a_searched_one_is_not():
+    trainer = trainer_at(40, gyms.fit(tiny(env="CartPole-v1", random_hold=5, random_share=0.5)))
+    random, searched = trainer.replay.action[:200].view(2, 5, 5, 4).float()  # [stretches, steps, environments]
+    assert not random.std(1).any() and random.std(0).any() and searched.std(1).any()
+
+
 @given(st.integers(1, 300), st.integers(1, 300))
 def test_resizing_averages_and_drops_no_pixel(old, new):
     shares = gyms.shrink(old, new)
@@ -156,7 +162,7 @@ def test_a_deterministic_environment_resumes_to_the_same_bits(monkeypatch, capsy
 
 def test_any_other_loses_no_experience(monkeypatch, capsys):
     cfg = steps(seeded=False)
-    before = stop_at(8, cfg, monkeypatch)
+    before = stop_at(7, cfg, monkeypatch)
     after, n = stop_at(12, cfg, monkeypatch), before.steps
     assert "Steps-v0 is not deterministic" in capsys.readouterr().err and after.steps > n
     for name in "frame", "action", "reward", "terminal", "elapsed":
