@@ -69,10 +69,10 @@ SMOKE |= dict(simulations=4, acting_every=5, target_every=10)  # targets
 SMOKE |= dict(batch_size=16, shift=2, value_weight=1.0, learning_rate=0.001, log_every=5, checkpoint_every=10)
 SMOKE |= dict(snapshots=2, dataset_steps=240, dataset_games=3, window_steps=120)  # XTRA
 
-GYM = SMALL | dict(steps=16_000, updates=4000, envs=8, max_frames=1000, eval_max_frames=1000, grey=False, stack=1)
+GYM = SMALL | dict(steps=16_000, updates=3500, envs=8, max_frames=1000, eval_max_frames=1000, grey=False, stack=1)
 GYM |= dict(frame_size=32, planes=16, lstm_size=32, support=200, resolution=3, projector_width=64, predictor_width=32)
-GYM |= dict(simulations=8, acting_every=20, target_every=100, discount=0.98, td_steps=20, unroll=2, horizon=2)
-GYM |= dict(random_share=0.2, random_hold=6, priority_correction=0.4, shift=0, learning_rate=0.003)
+GYM |= dict(simulations=8, acting_every=20, target_every=100, discount=0.99, td_steps=15)
+GYM |= dict(random_share=0.2, random_hold=6, noise_share=0.1, shift=0, learning_rate=0.003)
 
 PRESETS: dict[str, dict[str, Any]] = dict(paper={}, efficientzero=RELEASED, large=LARGE)
 PRESETS |= dict(small=SMALL, smoke=SMOKE, gym=GYM)
