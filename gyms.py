@@ -25,8 +25,10 @@ def make(name: str, **options: Any) -> gym.Env[Any, Any]:
         raise UserError(f"cannot make {name}: {error} (Name an environment of your own as --env MODULE:ID)") from None
     if not isinstance(env.action_space, gym.spaces.Discrete):
         raise UserError(f"{name} has the actions {env.action_space}: the search needs Discrete ones")
-    if not env.observation_space.is_np_flattenable:
-        raise UserError(f"{name} has the observations {env.observation_space}, which cannot be flattened")
+    try:
+        gym.spaces.flatdim(env.observation_space)
+    except (ValueError, NotImplementedError):
+        raise UserError(f"{name} has the observations {env.observation_space}, which cannot be flattened") from None
     return env
 
 

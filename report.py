@@ -275,7 +275,7 @@ def plot(tables: Tables, path: Path, metric: str = "score", baseline: str = "", 
     import plots
 
     curves: dict[str, list[plots.Curve]] = defaultdict(list)
-    gains = {}
+    path, gains = plots.check_file(str(path)), {}
     for protocol, table in sorted(tables.items()):
         caption = "\n{}, {:,} steps, {:,} updates, cap {:,}".format(*protocol)
         for name, games in sorted(table.items()):
@@ -321,9 +321,7 @@ def main(argv: list[str] | None = None) -> None:
         if baseline and baseline not in (names := {name for table in tables.values() for name in table}):
             raise UserError(f"--baseline must be one of {', '.join(map(repr, sorted(names)))}, not {baseline!r}")
         if "plot" in given:
-            import plots
-
-            plot(tables, plots.check_file(given["plot"]), given.get("metric", "score").strip(), baseline, stages)
+            plot(tables, Path(given["plot"]), given.get("metric", "score").strip(), baseline, stages)
         elif "metric" in given:
             terminal.warn("--metric has no effect without --plot")
         show(tables, notes, given, baseline)

@@ -131,6 +131,12 @@ def test_what_cannot_be_learned_gets_one_line(flags, words):
     assert words in refusal(train.main, flags.split(), ".")
 
 
+@pytest.mark.parametrize("part", [spaces.Sequence(spaces.Discrete(2)), spaces.Space()], ids=["sequence", "custom"])
+def test_so_do_observations_that_cannot_be_flattened(part):
+    gym.register("Steps-v0", Steps, kwargs={"space": spaces.Dict(part=part)})
+    assert "cannot be flattened" in refusal(train.main, ["--env", "Steps-v0"], ".")
+
+
 @pytest.mark.parametrize("spoil", ["observation", "reward"])
 def test_a_nan_is_blamed_on_the_environment(spoil):
     steps(spoil=spoil)
