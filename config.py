@@ -71,7 +71,7 @@ SMOKE |= dict(snapshots=2, dataset_steps=240, dataset_games=3, window_steps=120)
 
 GYM = SMALL | dict(steps=16_000, updates=3500, envs=8, max_frames=1000, eval_max_frames=1000, grey=False, stack=1)
 GYM |= dict(frame_size=32, planes=16, lstm_size=32, support=200, resolution=3, projector_width=64, predictor_width=32)
-GYM |= dict(simulations=8, acting_every=20, target_every=100, discount=0.99, td_steps=15)
+GYM |= dict(simulations=8, acting_every=20, target_every=60, discount=0.99, td_steps=8)
 GYM |= dict(random_share=0.2, random_hold=6, noise_share=0.1, shift=0, learning_rate=0.003)
 
 PRESETS: dict[str, dict[str, Any]] = dict(paper={}, efficientzero=RELEASED, large=LARGE)
