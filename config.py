@@ -110,7 +110,7 @@ class Config:
 
     out: str = everyday("", "the run's folder, if not runs/<game>-<method>-<preset>-s<seed>", free=True)
     device: str = computing("cpu", "where to compute", ("cpu", "cuda"), affects="speed")
-    time_limit: float = everyday(0.0, "save and stop after this many seconds; 0: never", (0, 10**8), free=True)
+    time_limit: float = computing(0.0, "save and stop after this many seconds; 0: never", (0, 10**8))
     compile: bool = computing(True, "fold BN, fuse the optimiser; on a GPU compile and capture too", affects="speed")
     precision: str = computing("auto", "auto: bf16 where it is fast", ("auto", "bf16", "fp32"), affects="speed")
     search: str = computing("auto", "auto: the Triton kernel on a GPU", ("auto", "plain", "triton"), affects="speed")

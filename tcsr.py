@@ -271,7 +271,8 @@ def augment(frames: Tensor, shift: int) -> Tensor:
     y = (torch.arange(H, device=device)[:, None] + down).clamp(0, H - 1)
     x = (torch.arange(W, device=device) + across).clamp(0, W - 1)
     shifted = frames.flatten(2).gather(2, (y * W + x).view(B, 1, H * W).expand(B, C, H * W))
-    dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else torch.float32  # the first layer's, at once
+    autocast = torch.is_autocast_enabled("cuda" if frames.is_cuda else "cpu")
+    dtype = torch.bfloat16 if autocast else torch.float32  # the first layer's, at once
     return shifted.view(B, C, H, W).to(dtype).mul_((brightness / 255).to(dtype))
 
 
