@@ -14,6 +14,7 @@ from torch import Tensor
 
 from config import Config, UserError
 
+ALEInterface.setLoggerMode(LoggerMode.Error)  # or each console prints a banner
 FRAME_SKIP = 4
 ALL_ACTIONS = len(Action.__members__)
 ROMS = {rom_id_to_name(rom): rom for rom in roms.get_all_rom_ids()}  # MsPacman: ms_pacman
@@ -137,7 +138,6 @@ class Games:
 
     def __init__(self, cfg: Config, seeds: list[int], max_frames: int, screen: tuple[int, int] | None = None) -> None:
         height, width = screen or (cfg.frame_size, cfg.frame_size)
-        ALEInterface.setLoggerMode(LoggerMode.Error)
         rules: dict[str, Any] = dict(frameskip=FRAME_SKIP, noop_max=30, use_fire_reset=False, reward_clipping=False)
         rules |= dict(max_num_frames_per_episode=max_frames, repeat_action_probability=cfg.sticky_actions)
         rules |= dict(img_height=height, img_width=width, grayscale=cfg.grey and not screen)

@@ -1,5 +1,9 @@
 """Game names, and the real emulator as the protocol sets it up."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -89,3 +93,9 @@ def test_shared_actions_are_ales_and_only_the_games_own_are_legal():
     assert all(torch.equal(a.frame, b.frame) for a, b in zip(shared, minimal, strict=True))
     with pytest.raises(ValueError, match="among"):
         games.step(torch.tensor([2]))
+
+
+def test_the_first_console_of_a_process_prints_no_banner():
+    command = [sys.executable, "-c", "import atari; print(atari.screen_size('Breakout'))"]
+    done = subprocess.run(command, cwd=Path(atari.__file__).parent, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("(210, 160)\n", "")
