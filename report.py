@@ -213,7 +213,7 @@ def describe(table: Table, baseline: str = "") -> str:
     rows = [["human-normalised [95%]", "games", "mean", "median", "IQM", "optimality gap"]]
     for name, figures in aggregates(table).items():
         rows.append([name, str(len(shared or normalised(table[name]))), *map(with_interval, figures.values())])
-    lines += [in_columns(rows), ""]
+    lines += [in_columns(rows), ""] * (len(rows) > 1)
 
     rows, chances = [["difference [95%]", "games", "mean", "IQM"]], []
     for x, y, both in pairs(table, baseline):
@@ -247,7 +247,7 @@ def gaps(table: Table) -> list[str]:
     notes = []
     if len(table) > 1 and (shared := shared_games(table)):
         notes.append(f"Aggregates are over the {len(shared)} game(s) that all share: {', '.join(shared)}")
-    elif len(table) > 1:
+    elif sum(bool(normalised(games)) for games in table.values()) > 1:
         notes.append("No game is shared by all, so each aggregate is over its own games, and they cannot be compared")
     for name, games in sorted(table.items()):
         any_run = next(run for seeds in games.values() for run in seeds.values())

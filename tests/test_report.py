@@ -307,3 +307,11 @@ def test_a_doubtful_mean_is_named(capsys):
     for seed, mean in enumerate([None, "high", True, [1]], 2):
         folder = finish("Pong", "tcsr", seed, mean)
         assert f"its mean is {json.dumps(mean)}, which is no number" in refusal(report.main, [folder], ".")
+
+
+@pytest.mark.parametrize("games, apart", [(("Catch-v0", "Catch-v0"), False), (("Pong", "Boxing"), True)])
+def test_aggregates_are_spoken_of_only_where_there_are_some(capsys, games, apart):
+    finish(games[0], "efficientzero", 0, 1.0)
+    finish(games[1], "tcsr", 0, 2.0)
+    text = printed(capsys)
+    assert ("No game is shared" in text) == ("human-normalised" in text) == apart
