@@ -69,10 +69,10 @@ SMOKE |= dict(simulations=4, acting_every=5, target_every=10)  # targets
 SMOKE |= dict(batch_size=16, shift=2, value_weight=1.0, learning_rate=0.001, log_every=5, checkpoint_every=10)
 SMOKE |= dict(snapshots=2, dataset_steps=240, dataset_games=3, window_steps=120)  # XTRA
 
-GYM = SMALL | dict(steps=16_000, updates=3500, envs=8, max_frames=1000, eval_max_frames=1000, grey=False, stack=1)
-GYM |= dict(frame_size=32, planes=16, lstm_size=32, support=200, resolution=3, projector_width=64, predictor_width=32)
-GYM |= dict(simulations=8, acting_every=20, target_every=60, discount=0.99, td_steps=8)
-GYM |= dict(random_share=0.2, random_hold=6, noise_share=0.1, shift=0, learning_rate=0.003)
+GYM = SMALL | dict(steps=32_000, updates=3300, envs=8, max_frames=1000, eval_max_frames=1000, grey=False, stack=1)
+GYM |= dict(frame_size=32, planes=16, lstm_size=32, support=70, resolution=1, projector_width=64, predictor_width=32)
+GYM |= dict(simulations=8, acting_every=20, target_every=100, discount=0.99, td_steps=8)
+GYM |= dict(random_share=0.1, random_hold=6, shift=0, batch_norm_share=0.2)
 
 PRESETS: dict[str, dict[str, Any]] = dict(paper={}, efficientzero=RELEASED, large=LARGE)
 PRESETS |= dict(small=SMALL, smoke=SMOKE, gym=GYM)
@@ -180,6 +180,7 @@ class Config:
     features: int = playing(0, "numbers in an observation that is no image; --env sets it", (0, 100_000))
     colours: int = playing(0, "channels of an image that is not Atari's; --env sets it", (0, 256))
     random_hold: int = replaying(1, "steps for which a random action is held", (1, 100), unless="offline")
+    batch_norm_share: float = learning(1.0, "share of the updates after which the model's BN is frozen", (0.01, 1))
     # New settings go here, last: a Config can be made by position.
     # fmt: on
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from config import UserError
 from files import writing
 
-matplotlib.rcParams["text.parse_math"] = False  # a folder's name may hold dollar signs
+matplotlib.rcParams.update({"axes.titlesize": 9, "text.parse_math": False})  # a folder's name may hold dollar signs
 
 Log = list[dict[str, Any]]
 Gain = dict[str, float]  # on each game
@@ -95,16 +95,13 @@ def chart(curves: dict[str, list[Curve]], gains: dict[str, Gain], metric: str = 
         for kind in kinds:
             axes.bar(kind, np.mean(scores[kind]), color="lightgrey")
             axes.plot([kind] * len(scores[kind]), scores[kind], "k.")
-        axes.set_title(title, fontsize=9)
-        axes.set_ylabel("final score; a dot for each run")
+        axes.set(title=title, ylabel="final score; a dot for each run")
     for title, gain in gains.items():  # TCSR's Figure 2
         axes, games = next(panels), sorted(gain, key=gain.__getitem__)
         axes.bar(games, [gain[game] for game in games], color=["C2" if gain[game] > 0 else "C3" for game in games])
         axes.axhline(0, color="black", linewidth=0.8)
-        axes.set_xlim(-1, len(games))
         axes.tick_params("x", rotation=90 * (len(games) > 4), labelsize=7 if len(games) > 4 else 9)
-        axes.set_title(title, fontsize=9)
-        axes.set_ylabel("gain in human-normalised score")
+        axes.set(title=title, ylabel="gain in human-normalised score", xlim=(-1, len(games)))
     return figure
 
 
@@ -114,8 +111,7 @@ def sources(log: Log) -> list[str]:
 
 def finish(axes: Axes, title: str, quantity: str, along: str = "update") -> None:
     """Label a panel of curves: one entry in the legend for each name."""
-    axes.set_title(title, fontsize=9)
-    axes.set(xlabel=along, ylabel=quantity)
+    axes.set(title=title, xlabel=along, ylabel=quantity)
     axes.locator_params("x", nbins=5)  # more would run into each other
     lines = {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     if lines:

@@ -119,6 +119,9 @@ class Trainer:
         self.learning_rate.fill_(rate)  # an unfused optimiser would read this back for every parameter
         self.optimisers[0].param_groups[0]["lr"] = self.learning_rate if self.speed.fused else rate
         self.beta.fill_(self.cfg.beta_at(self.update))
+        if self.model.training and self.update >= self.cfg.batch_norm_share * self.cfg.updates:
+            self.model.eval()  # from here BN uses its running statistics, and that takes another graph
+            self.speed.release(self.fast_update)
 
     # XTRA's two calls.
 

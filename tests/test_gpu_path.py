@@ -59,7 +59,11 @@ def stop_at(update, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", ["--eval-every 3", XTRA + " --optimiser adamw"], ids=["online", "xtra"])
+@pytest.mark.parametrize(
+    "flags",
+    ["--eval-every 3", XTRA + " --optimiser adamw", "--updates 16 --batch-norm-share 0.5"],
+    ids=["online", "xtra", "frozen BN"],
+)
 def test_commands_through_graphs_give_the_eager_bits(flags, monkeypatch):
     command(f"{flags} --device cpu --out eager/run")
     use_graphs(monkeypatch)

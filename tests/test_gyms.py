@@ -96,6 +96,14 @@ def test_rewards_are_whole_and_truncation_is_no_terminal(truncates):
     assert trainer.scores[0] == replay.reward[:20:4].sum()
 
 
+def test_frozen_statistics_stay_while_the_weights_learn():
+    cfg = gyms.fit(tiny(env="CartPole-v1", updates=12, batch_norm_share=0.5))
+    before, at, after = (trainer_at(update, cfg).model for update in (5, 6, 12))
+    assert not torch.equal(before.dynamics.mix[1].running_mean, at.dynamics.mix[1].running_mean)
+    assert all(map(torch.equal, at.buffers(), after.buffers()))
+    assert not torch.equal(at.dynamics.mix[0].weight, after.dynamics.mix[0].weight)
+
+
 def test_a_random_action_is_held_and_a_searched_one_is_not():
     trainer = trainer_at(40, gyms.fit(tiny(env="CartPole-v1", random_hold=5, random_share=0.5)))
     random, searched = trainer.replay.action[:200].view(2, 5, 5, 4).float()  # [stretches, steps, environments]
@@ -160,7 +168,8 @@ def stop_at(update, cfg, monkeypatch):
 
 
 def test_a_deterministic_environment_resumes_to_the_same_bits(monkeypatch, capsys):
-    whole, broken = (tiny(env="CartPole-v1", tcsr=True, updates=12, out=out) for out in ("whole", "broken"))
+    settings = dict(tcsr=True, updates=12, batch_norm_share=0.2)
+    whole, broken = (tiny(env="CartPole-v1", out=out, **settings) for out in ("whole", "broken"))
     stop_at(5, broken, monkeypatch)
     assert train.train(whole)["env"] == train.train(broken)["env"] == "CartPole-v1"
     assert outcome("whole") == outcome("broken") and "not deterministic" not in capsys.readouterr().err
