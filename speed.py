@@ -6,6 +6,7 @@ Nothing here changes what is computed, beyond rounding. benchmarks/bench.py turn
 import copy
 import ctypes
 import dataclasses
+import functools
 import gc
 import importlib.util
 import os
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 
 import terminal
 from config import Config, UserError
-from tcsr import Dynamics
+from tcsr import Dynamics, Motion
 
 Net = TypeVar("Net", bound=nn.Module)
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,7 +38,7 @@ class Speed:
 
     channels_last: bool = False
     bf16: bool = False
-    folded: bool = False  # frozen networks have their BN folded into the layer before
+    folded: bool = False  # a frozen network's BN is folded into the layer before, and `Motion` into the layer after
     fused: bool = False  # the optimiser is one kernel
     kernel: bool = False  # the search uses Triton
     compiled: bool = False
@@ -58,6 +59,10 @@ class Speed:
         return Speed(True, bf16, folded=fast, fused=fast, kernel=kernel, compiled=graphs, captured=graphs)
 
     def place(self, net: Net, device: str) -> Net:
+        for encoder in net.modules() if self.folded and device == "cpu" else []:
+            if isinstance(encoder, nn.Sequential) and isinstance(motion := encoder[0], Motion):
+                layer = encoder.get_submodule("1.0")
+                encoder[0], layer.forward = nn.Identity(), functools.partial(convolve_motion, layer, motion)
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         return net.to(device=device, memory_format=layout)  # type: ignore[call-overload]
 
@@ -94,6 +99,15 @@ class Speed:
         """Drop a captured function's graph, and so free its memory. Its next calls warm up and capture anew."""
         if isinstance(function, Captured):
             function.calls, function.graph = 0, torch.cuda.CUDAGraph()
+
+
+@torch.autocast("cpu", enabled=False)  # in bf16, a still background would not cancel
+def convolve_motion(layer: Any, motion: Motion, stack: Tensor) -> Tensor:
+    """`layer(motion(stack))`. Both are linear, so the changes can be taken of the few weights, not the many pixels."""
+    weight = torch.einsum("ochw,ic->oihw", layer.weight.float(), motion(torch.eye(stack.shape[1]).to(stack.device)))
+    bias = None if layer.bias is None else layer.bias.float()
+    planes = F.conv2d(stack.float(), weight.contiguous(), bias, layer.stride)  # channels-last is slow for so few
+    return planes.to(stack.dtype, memory_format=torch.channels_last)
 
 
 def load(frozen: nn.Module, weights: Weights) -> None:

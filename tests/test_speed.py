@@ -17,7 +17,7 @@ import eval as evaluation
 import train
 from planner import Planner, snapshot
 from speed import Speed
-from tcsr import BatchNorm, Model, steps_at_once
+from tcsr import BatchNorm, Model, Motion, steps_at_once
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -69,6 +69,27 @@ def test_a_frozen_paper_network_gives_the_plain_outputs(speed, tolerance, device
 
     observation = torch.randint(256, (2, 12, 96, 96), dtype=torch.uint8, device=device)
     torch.testing.assert_close(outputs(frozen.model), outputs(model), rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("grey, stack", [(True, 4), (False, 4), (True, 1)])
+def test_folding_motion_changes_neither_the_latents_nor_their_gradients(grey, stack):
+    cfg = tiny(grey=grey, stack=stack)
+    plain = Model(cfg, 4).representation
+    folded = deepcopy(Speed(True, folded=True).place(deepcopy(plain), "cpu"))  # a copy must use its own weights
+    assert not any(isinstance(module, Motion) for module in folded.modules())
+    frames = torch.rand(8, stack * cfg.channels, 32, 32)
+    found = [
+        (net(frames), *torch.autograd.grad(net(frames).square().mean(), net.parameters())) for net in (plain, folded)
+    ]
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+
+
+def test_with_motion_folded_a_still_picture_cancels_even_in_bf16():
+    speed = Speed(True, bf16=True, folded=True)
+    layer = speed.place(Model(tiny(), 4), "cpu").representation[1][0]
+    layer.weight.data[:, -1] = 0  # it sees only the changes
+    with speed.autocast("cpu"):
+        assert layer(torch.rand(2, 1, 32, 32).expand(2, 4, 32, 32).bfloat16()).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
