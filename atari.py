@@ -36,11 +36,8 @@ class Reference(NamedTuple):
 # Each game's scores by those who published one: the TCSR paper's Table 1, and the means of XTRA's Table 3.
 with open(Path(__file__).parent / "published" / "scores.csv") as file:
     PUBLISHED = {row.pop("game"): {name: float(x) for name, x in row.items() if x} for row in csv.DictReader(file)}
-REFERENCES = {
-    game: Reference(row["random"], row["human"], row.get("EfficientZero, rerun"), row.get("TCSR"))
-    for game, row in PUBLISHED.items()
-    if "human" in row
-}
+COLUMNS = "random", "human", "EfficientZero, rerun", "TCSR"  # of a Reference
+REFERENCES = {game: Reference(*(r[c] for c in COLUMNS if c in r)) for game, r in PUBLISHED.items() if "human" in r}
 XTRA_SCORES = {game: row["XTRA"] for game, row in PUBLISHED.items() if "XTRA" in row}
 
 # XTRA's Table 5. A shooter or a maze game pretrains on the other four, and any other game on the diverse ones.

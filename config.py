@@ -222,6 +222,11 @@ class Config:
         return self.all_actions or self.xtra or self.as_source or bool(self.offline)
 
     @property
+    def inputs(self) -> list[str]:
+        """The datasets and runs that it reads."""
+        return [path for path in (*self.offline, *self.teachers, self.pretrained, self.start_from) if path]
+
+    @property
     def size(self) -> str:
         return ("" if self.offline else f"{self.capacity:,} steps and ") + f"{self.updates:,} updates"
 
@@ -321,16 +326,14 @@ class Config:
         return int(sequence.generate_state(1)[0]) >> 1  # the emulator takes 31 bits
 
 
+def affecting(*what: str) -> Names:
+    return tuple(field.name for field in dataclasses.fields(Config) if field.metadata["affects"] in what)
+
+
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 NEEDS = dict.fromkeys(("sources", "pretrained", "load", "mix_sources", "task_weights"), "xtra")
 NEEDS |= {"teachers": "offline", "features": "env", "colours": "env"}
 FIXED = [name for name, field in FIELDS.items() if not field.metadata["free"]]
-
-
-def affecting(*what: str) -> Names:
-    return tuple(name for name, field in FIELDS.items() if field.metadata["affects"] in what)
-
-
 FRAME_SETTINGS = affecting("frames")
 
 
@@ -355,7 +358,8 @@ def unusual(cfg: Config) -> dict[str, Any]:
 def differences(there: Any, here: Config, names: Iterable[str]) -> str:
     """How two sets of settings differ in `names`, in words."""
     pairs = [(flag(name), getattr(there, name), getattr(here, name)) for name in names]
-    return "; ".join(f"{name} is {in_words(a)} there, not {in_words(b)}" for name, a, b in pairs if a != b)
+    pairs = [(name, a, b) for name, a, b in pairs if (set(a) != set(b) if isinstance(a, tuple) else a != b)]
+    return "; ".join(f"{name} is {in_words(a)} there, not {in_words(b)}" for name, a, b in pairs)
 
 
 def in_words(value: Any) -> str:

@@ -19,6 +19,10 @@ from config import UserError
 from terminal import is_out_of_memory
 
 
+class Busy(UserError):
+    """Another command holds a folder's lock."""
+
+
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Put the blame for any failure on the file: a damaged one can make its reader raise almost anything."""
@@ -58,7 +62,7 @@ def locked(path: Path) -> Iterator[IO[bytes]]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UserError(f"another command is working in {path.parent}") from None
+            raise Busy(f"another command is working in {path.parent}") from None
         yield file
 
 
@@ -85,10 +89,9 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_tensors(path: Path) -> dict[str, Any]:
-    with reading(path):
-        with zipfile.ZipFile(path) as archive:
-            if archive.testzip():  # torch.load does not check the checksums that torch.save writes
-                raise ValueError("wrong checksum")
+    with reading(path), zipfile.ZipFile(path) as archive:
+        if archive.testzip():  # torch.load does not check the checksums that torch.save writes
+            raise ValueError("wrong checksum")
         return torch.load(path, map_location="cpu", weights_only=True)
 
 

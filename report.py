@@ -104,17 +104,16 @@ Tables = dict[Protocol, Table]
 
 def find_runs(paths: list[str]) -> list[RunFolder]:
     """Every run in or below `paths`, once however often it is reached."""
-    found: dict[str, RunFolder] = {}
+    found, seen = [], set()
     for path in map(os.path.expanduser, paths):
         if not os.path.isdir(path):
             raise UserError(f"{path} is not a folder")
-        seen = set()
         for place, folders, names in os.walk(path, followlinks=True):
             folders[:] = [] if (real := os.path.realpath(place)) in seen else sorted(folders)
+            if real not in seen and {"result.json", "config.json"} & set(names):
+                found.append(RunFolder(place))
             seen.add(real)
-            if {"result.json", "config.json"} & set(names):
-                found.setdefault(real, RunFolder(place))
-    return list(found.values())
+    return found
 
 
 def read(folder: RunFolder) -> tuple[Protocol, str, str, int, Run] | str:

@@ -59,13 +59,13 @@ class RunFolder:
         ours = isinstance(stored, dict) and isinstance(stored.get("format"), int)
         return self.config_file.exists() and not (ours and self.description())
 
-    def config(self, find_inputs: bool = True) -> Config:
+    def config(self, find_inputs: bool = True, expected: Collection[str] = ()) -> Config:
         """The run's settings. Its inputs are sought where they lay relative to it, and else where they were said to."""
         stored = self.description()
 
         def find(path: str) -> str:
             moved = os.path.normpath(self.path.resolve() / stored["relative_paths"][path])
-            return moved if os.path.exists(moved) else path
+            return moved if os.path.exists(moved) or moved in expected else path  # it may have been deleted
 
         with files.reading(self.config_file):  # a setting that is newer than the run has the value of the old behaviour
             settings = {name: stored.get(name, field.metadata["before"]) for name, field in FIELDS.items()}
@@ -134,8 +134,8 @@ class RunFolder:
             return
         if self.agent_file.exists():
             raise UserError(f"{self.path} is an exported agent: to train on, use --start-from {self.path}")
-        there, here = with_paths(self.config(), os.path.realpath), with_paths(cfg, os.path.realpath)
-        if changed := differences(there, here, FIXED):
+        here = with_paths(cfg, os.path.realpath)
+        if changed := differences(with_paths(self.config(expected=here.inputs), os.path.realpath), here, FIXED):
             remedy = "choose another --out, or give each setting a folder with --experiment NAME"
             raise UserError(f"{self.path} holds a run with other settings ({changed}): {remedy}")
 
@@ -163,8 +163,7 @@ class RunFolder:
     def begin(self, cfg: Config, datasets: dict[str, int], machine: dict[str, Any]) -> None:
         versions = {"python": platform.python_version(), "torch": torch.__version__}  # this names its CUDA build too
         versions |= {name: importlib.metadata.version(name) for name in ("numpy", "ale-py")}
-        paths = filter(None, (*cfg.offline, *cfg.teachers, cfg.pretrained, cfg.start_from))
-        relative = {path: os.path.relpath(os.path.realpath(path), self.path.resolve()) for path in paths}
+        relative = {path: os.path.relpath(os.path.realpath(path), self.path.resolve()) for path in cfg.inputs}
         about: dict[str, Any] = {"chosen": list(unusual(cfg)), "relative_paths": relative, "datasets": datasets}
         about |= {"versions": versions, "machine": machine}
         files.write_json(self.config_file, {"format": FORMAT} | dataclasses.asdict(cfg) | about)

@@ -65,10 +65,9 @@ def run(asked: Config, why: str, typed: Collection[str], make_trainer: type[Trai
     if result := folder.result():
         terminal.say(f"{folder.path} is already finished, with a mean score of {result['mean']:.1f}.")
         return result
-    datasets = stages.check_inputs(cfg)
 
     with folder.lock():
-        checkpoint = folder.rewind()
+        datasets, checkpoint = stages.check_inputs(cfg), folder.rewind()
         announce(cfg, asked, why)
         terminal.say(f"{'Resuming' if checkpoint else 'Writing to'} {folder.path}")
         trainer = make_trainer(cfg, speed)

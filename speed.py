@@ -120,9 +120,8 @@ def load(frozen: nn.Module, weights: Weights) -> None:
             bias = weights.get(at + "0.bias", 0) - weights[at + "1.running_mean"]
             weights[at + "0.weight"] = (weights[at + "0.weight"].movedim(0, -1) * scale).movedim(-1, 0)
             weights[at + "0.bias"] = bias * scale + weights[at + "1.bias"]
-    for name, tensor in wanted.items():
-        padded = name == "dynamics.mix.0.weight"
-        (tensor[:, : weights[name].shape[1]] if padded else tensor).copy_(weights[name])
+    for name, tensor in wanted.items():  # the dynamics' idle planes stay as they are
+        tensor[tuple(map(slice, weights[name].shape))] = weights[name]
 
 
 class Captured:

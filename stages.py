@@ -1,6 +1,8 @@
 """XTRA's chain: which stages are needed, where they go, whether one's output fits the next, and running them."""
 
+import contextlib
 import dataclasses
+import functools
 import importlib.util
 import os
 import time
@@ -31,20 +33,23 @@ COLLECTING_SETTINGS = affecting("dataset", "speed")
 def resolve(cfg: Config) -> Config:
     """Fill in what follows from a run's inputs, and put them in one order however they were given."""
     cfg = with_paths(cfg, os.path.expanduser)
+    typed = [name for text in cfg.sources for name in text.split(",") if name.strip()]
+    sources = sorted(distinct([atari.find_game(name) for name in typed], "sources"))
+    if (cfg.offline or cfg.pretrained) and RunFolder.of(cfg).result():  # it needs its inputs no longer
+        there = RunFolder.of(cfg).config()
+        return dataclasses.replace(cfg, game=cfg.game or there.game, sources=(*(sources or there.sources * cfg.xtra),))
     if cfg.offline:
         games = distinct([Dataset(path).game for path in cfg.offline], "datasets")
-        if cfg.game not in ("", "+".join(sorted(games))):
+        if not cfg.game:
+            return resolve(dataclasses.replace(cfg, game="+".join(sorted(games))))
+        if cfg.game != "+".join(sorted(games)):
             raise UserError(f"the data is of {', '.join(games)}, not {cfg.game}: leave --game out")
         taught = distinct([RunFolder(path).config().game for path in cfg.teachers], "teachers")
         if cfg.teachers and sorted(taught) != sorted(games):
             raise UserError(f"the teachers play {', '.join(taught)}, but the datasets are of {', '.join(games)}")
-        offline, teachers = in_order(games, cfg.offline), in_order(taught, cfg.teachers)
-        return dataclasses.replace(cfg, game="+".join(sorted(games)), offline=offline, teachers=teachers)
+        return dataclasses.replace(cfg, offline=in_order(games, cfg.offline), teachers=in_order(taught, cfg.teachers))
     if not cfg.xtra:
         return gyms.fit(cfg) if cfg.env else cfg
-
-    typed = [name for text in cfg.sources for name in text.split(",") if name.strip()]
-    sources = sorted(distinct([atari.find_game(name) for name in typed], "sources"))
     if cfg.pretrained:
         student = RunFolder(cfg.pretrained).config()
         if student.method != "student":
@@ -59,9 +64,8 @@ def resolve(cfg: Config) -> Config:
 
 
 def distinct(games: list[str], among: str) -> list[str]:
-    for game in games:
-        if games.count(game) > 1:
-            raise UserError(f"{game} is repeated among the {among}")
+    if repeated := [game for game in games if games.count(game) > 1]:
+        raise UserError(f"{repeated[0]} is repeated among the {among}")
     return games
 
 
@@ -134,8 +138,8 @@ def earlier_stage(cfg: Config, game: str, kind: str, ignored: tuple[str, ...] = 
     changes = [(name, float(value) if FIELDS[name].type is float else value) for name, value in unusual(own).items()]
     if changes:  # other settings, other folder
         name += f"-{zlib.crc32(repr(changes).encode()):08x}"
-    home = Path("runs") if cfg.experiment and not cfg.out else RunFolder.of(cfg).path.parent  # shared by experiments
-    return dataclasses.replace(own, out=str(home / name), **inputs)
+    home = Path("runs") if cfg.experiment and not cfg.out else RunFolder.of(cfg).path / ".."  # shared by experiments
+    return dataclasses.replace(own, out=os.path.normpath(home / name), **inputs)
 
 
 def plan(cfg: Config) -> list[Stage]:
@@ -166,12 +170,18 @@ def chain(cfg: Config, why: str, train: Callable[[Config, str], dict[str, Any] |
     todo, began, left = plan(cfg), time.monotonic(), cfg.time_limit
     title = f"Preset {cfg.preset}, {why}: {cfg.method} on {cfg.game} from {', '.join(cfg.sources)}, in these stages:"
     terminal.say(title, *(stage.describe() for stage in todo))
-    for stage in (stage for stage in todo[:-1] if not stage.finished):
-        if stage.collect_from:
-            settings = {name: getattr(cfg, name) for name in COLLECTING_SETTINGS}
-            xtra.collect(stage.collect_from, stage.cfg.out, left, **settings)
+    settings, say_once = {name: getattr(cfg, name) for name in COLLECTING_SETTINGS}, functools.cache(terminal.say)
+    while waiting := {stage.cfg.out: stage for stage in todo[:-1] if not stage.finished}:
+        for stage in (each for each in waiting.values() if not waiting.keys() & {each.collect_from, *each.cfg.inputs}):
+            with contextlib.suppress(files.Busy):  # another command has this stage: try the next
+                if stage.collect_from:
+                    xtra.collect(stage.collect_from, stage.cfg.out, left, **settings)
+                else:
+                    train(dataclasses.replace(stage.cfg, time_limit=left), why)
+                break
         else:
-            train(dataclasses.replace(stage.cfg, time_limit=left), why)
+            say_once(f"Waiting for another command to finish {next(iter(waiting))}.")
+            time.sleep(5)
         free_memory()
         if cfg.time_limit and (left := cfg.time_limit - (time.monotonic() - began)) <= 0:
             terminal.say("Stopped at the time limit. The same command carries on from there.")

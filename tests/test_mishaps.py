@@ -205,6 +205,14 @@ def test_a_file_too_large_for_memory_is_not_called_damaged():
         torch.empty(2**60, dtype=torch.uint8)
 
 
+@pytest.mark.slow
+def test_seeds_of_one_chain_can_start_together():
+    seeds = [start(f"--xtra --sources Alien Qbert --seed {seed}") for seed in range(3)]
+    assert [ending() for ending in seeds] == [0, 0, 0]
+    train.main(f"{SHORT} --xtra --sources Alien Qbert --seed 2 --out alone/run".split())
+    assert outcome("runs/Pong-xtra-smoke-s2") == outcome("alone/run")
+
+
 def test_the_second_of_two_commands_is_refused():
     running, refused = FORK.Event(), FORK.Event()
     first = start("--out run", lambda: at_calls(train.Trainer, "learn", lambda _: running.set() or refused.wait(60), 4))

@@ -1,5 +1,6 @@
 """XTRA's stages on the fake game Catch, which stands in for every game: data, labels, task weights and bad input."""
 
+import contextlib
 import dataclasses
 import gc
 import json
@@ -407,6 +408,68 @@ def test_the_chain_can_be_sliced_and_its_stages_are_shared(tmp_path, monkeypatch
     train.main([*command, "--sources", "Pong", "Qbert", "--tcsr", "--seed", "1", "--out", "moved/second"])
     assert {path: content for path, content in contents("moved").items() if "second" not in path.parts} == before
     assert RunFolder("moved/second").result()["method"] == "xtra+tcsr"
+
+
+CHAIN = ["--game", "Alien", "--xtra", "--sources", "Pong", *FLAGS, "--updates", "4", "--unroll", "1", "--steps", "40"]
+
+
+def test_a_new_seed_fine_tunes_after_the_teachers_are_deleted_and_the_runs_renamed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train.main(CHAIN)
+    shutil.copytree("runs", "renamed", ignore=shutil.ignore_patterns("*-teacher-*", "*-source-*"))
+    train.main([*CHAIN, "--seed", "1", "--out", "renamed/1"])  # teachers still lie at the old path
+    shutil.rmtree("runs")
+    train.main([*CHAIN, "--seed", "2", "--out", "renamed/2"])
+    assert [RunFolder(f"renamed/{seed}").result()["seed"] for seed in (1, 2)] == [1, 2]
+    assert not list(Path("renamed").glob("*-teacher-*"))
+
+    for stage in Path("renamed").glob("Pong-*"):
+        shutil.rmtree(stage)
+    before = contents("renamed")
+    train.main([*CHAIN, "--out", "renamed/Alien-xtra-smoke-s0"])
+    assert contents("renamed") == before
+
+
+def test_the_chain_can_end_in_the_current_folder(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    train.main([*CHAIN, "--out", "."])
+    assert RunFolder(".").result()["method"] == "xtra" and list(tmp_path.glob("Pong-student-*/result.json"))
+
+
+@pytest.mark.parametrize(
+    "arguments, deleted",
+    [
+        ("--offline moved/Pong-data --out moved/Pong-teacher", "Pong-data"),
+        ("--offline moved/Qbert-data moved/Pong-data --teachers moved/Qbert-teacher moved/Pong-teacher", "*-teacher"),
+        ("--game Alien --xtra --pretrained moved/student", "student"),
+    ],
+)
+def test_a_finished_command_needs_its_inputs_no_longer(runs, capsys, arguments, deleted):
+    train.main(command := [*arguments.split(), *FLAGS])
+    for folder in runs.glob(deleted):
+        shutil.rmtree(folder)
+    capsys.readouterr()
+    train.main(command)
+    assert "already finished" in capsys.readouterr().out
+    assert "--unroll is 5 there" in refusal(train.main, [*command, "--unroll", 1], ".")
+
+
+def test_a_stage_that_another_command_has_is_passed_over_and_then_waited_for(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with contextlib.ExitStack() as other:
+        other.enter_context(RunFolder("runs/Pong-source-smoke-s0").lock())
+
+        def wait(_):
+            assert RunFolder("runs/Qbert-teacher-smoke-s0").result() and not Path("runs/Pong-dataset-smoke-s0").exists()
+            other.close()
+
+        monkeypatch.setattr(stages.time, "sleep", wait)
+        smoke = config.PRESETS["smoke"] | dict(steps=40, updates=4, unroll=1)
+        monkeypatch.setitem(config.PRESETS, "smoke", smoke)
+        train.main(["--game", "Alien", "--xtra", "--sources", "Pong", "Qbert", "--preset", "smoke", "--device", "cpu"])
+    assert capsys.readouterr().out.count("Waiting for another command to finish runs/Pong-source-smoke-s0.") == 1
+    assert RunFolder("runs/Alien-xtra-smoke-s0").result()
 
 
 def test_no_stage_begins_with_an_earlier_ones_replay_in_memory(tmp_path, monkeypatch, request):
