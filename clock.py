@@ -12,10 +12,7 @@ PHASES = "acting", "sweeps", "learning"
 
 
 def work(cfg: Config, updates: int, offline: int = 0) -> dict[str, int]:
-    """The searches for acting, slices of sweeps and updates that a run makes up to the end of `updates`.
-
-    Each sweep also covers `offline` positions.
-    """
+    """A run's acting searches, sweep slices and updates, up to `updates`. A sweep also covers `offline` positions."""
     sweeps = range(0, updates, cfg.target_every)  # each longer than the last, as the replay grows
     slices = sum(math.ceil((cfg.steps_due(update) + offline) / cfg.sweep_size) for update in sweeps)
     searches = (cfg.steps_due(updates - 1) - cfg.unsearched_steps) // cfg.envs

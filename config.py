@@ -318,10 +318,7 @@ class Config:
         return n if update >= 2 * cycle and n <= N else 0, N
 
     def seed_for(self, purpose: str, *count: int) -> int:
-        """A seed of its own for each piece of a run, such as update 7 or evaluation game 3.
-
-        No piece can disturb another's draws, and the counters are all the random state there is to save.
-        """
+        """A seed for each piece of a run, such as update 7 or evaluation game 3: none can disturb another's draws."""
         sequence = np.random.SeedSequence(self.seed, spawn_key=(zlib.crc32(purpose.encode()), *count))
         return int(sequence.generate_state(1)[0]) >> 1  # the emulator takes 31 bits
 

@@ -35,11 +35,7 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Sequence[int] = ()) -> Evaluation:
-    """Play one whole game in each environment, always taking the most visited action.
-
-    Only an environment's first game counts: taking the first games to end would favour short ones.
-    Anything that appears in `stop` interrupts it.
-    """
+    """Play one whole game in each environment, without exploring. Anything that appears in `stop` interrupts it."""
     n, planner = cfg.eval_episodes, Planner(cfg, speed, model, explore=False)
     size = n if speed.compiled or speed.captured else 1  # these need fixed shapes. Otherwise a game leaves as it ends
     groups = [range(first, first + size) for first in range(0, n, size)]
@@ -59,7 +55,7 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
             for (group, games), action in zip(playing.items(), choose(plan.policy).split(size), strict=True):
                 step = games.step(action)
                 frames[-1][group.start : group.stop] = step.frame
-                for i, score in step.scores.items():
+                for i, score in step.scores.items():  # only its first counts: the first to end would be short ones
                     finished.setdefault(group[i], (score, bool(step.cut[i])))
             playing = {group: games for group, games in playing.items() if not finished.keys() >= set(group)}
             bar.set_description_str(f"{len(finished)} of {n} games over", refresh=False)

@@ -174,12 +174,9 @@ def best_actions(tree: Tree, size: int, discount: float, steps: int | None = Non
 
 
 def stand_in_values(parent: Tensor, total: Tensor, count: Tensor, steps: int) -> Tensor:
-    """What each node's unvisited edges are worth: the mean of its visited ones and of its parent's stand-in.
-
-    The `count` [size, B] visited edges have a `total` q. The root has no parent, so its own mean is its stand-in.
-    """
+    """What a node's unvisited edges are worth: the mean of its `count` visited ones and of its parent's stand-in."""
     stand_in, parent, count = total / count.clamp(min=1), parent.clamp(min=0), count + 1
-    for _ in range(steps):  # each round settles one more level, and leaves the root as it is
+    for _ in range(steps):  # each round settles one more level, and leaves the root with its edges' own mean
         stand_in = stand_in.gather(0, parent).add_(total).div_(count)
     return stand_in
 

@@ -96,12 +96,9 @@ class Replay:
         return self.frames(position, ahead=0, last=torch.zeros_like(position))
 
     def frames(self, position: Tensor, ahead: int, last: Tensor) -> Tensor:
-        """Each position's stack and `ahead` more frames as channels [B, C, H, W], oldest first.
-
-        The episode's first frame stands in for any before it, and that `last` steps on for any after it.
-        """
+        """Each position's stack and `ahead` more frames [B, C, H, W], oldest first. Its episode ends `last` on."""
         step = torch.arange(1 - self.cfg.stack, ahead + 1, device=position.device)
-        step = step.clamp(-self.elapsed[position, None], last[:, None])
+        step = step.clamp(-self.elapsed[position, None], last[:, None])  # an episode's ends stand in for what is beyond
         frames = self.frame.index_select(0, (position[:, None] + step * self.envs).flatten())
         return frames.view(len(position), -1, *frames.shape[2:])
 

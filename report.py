@@ -182,10 +182,7 @@ def aggregates(table: Table) -> dict[str, dict[str, Any]]:
 
 
 def pairs(table: Table, baseline: str = "") -> list[tuple[str, str, list[str]]]:
-    """What to compare, the plainer one second, and the games that both have played.
-
-    Each variant is compared with the baseline and with its method's plain variant, and each method with the others.
-    """
+    """Each variant against the baseline and its plain method, and methods against each other, with their games."""
     names = sorted(table, key=lambda name: (name != baseline, " " in name, name))
     wanted = [(x, y) for i, x in enumerate(names) for y in names[:i] if " " not in x or y in (names[0], x.split()[0])]
     return [(x, y, both) for x, y in wanted if (both := sorted(table[x].keys() & table[y].keys()))]

@@ -125,13 +125,9 @@ def load(frozen: nn.Module, weights: Weights) -> None:
 
 
 class Captured:
-    """A function from tensors to a tuple of tensors that, once warm, replays as one CUDA graph.
+    """A function from tensors to a tuple of tensors that, once warm, replays as one CUDA graph."""
 
-    Capture needs a few ordinary calls first. They are the caller's own first calls, and capturing runs
-    nothing, so warming up never makes an update that the run did not ask for.
-    """
-
-    WARM_UP = 3
+    WARM_UP = 3  # calls. They are the caller's own, and capturing runs nothing, so no update is made unasked
     alive: "weakref.WeakSet[Captured]" = weakref.WeakSet()
 
     def __init__(self, function: Callable[..., tuple[Tensor, ...]]) -> None:

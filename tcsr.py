@@ -332,12 +332,9 @@ class Learner(nn.Module):
 
     @torch.no_grad()
     def encode_targets(self, frames: Tensor) -> Tensor:
-        """The latents s̃_0..s̃_K of what really happened: [(K + 1) * B, C, H, W].
-
-        All steps share one augmentation, or the changes that TCSR learns from would be mostly noise.
-        """
+        """The latents s̃_0..s̃_K of what really happened: [(K + 1) * B, C, H, W]."""
         cfg, K, C = self.cfg, self.cfg.unroll, self.cfg.channels
-        frames = augment(frames, cfg.shift)
+        frames = augment(frames, cfg.shift)  # one for all steps, or the changes that TCSR learns from would be noise
         stacks = torch.cat([frames[:, k * C : (k + cfg.stack) * C] for k in range(K + 1)])
         with steps_at_once(self.model.representation, K + 1, cfg.batch_norm, unrecorded=1):  # EfficientZero has no s̃_0
             latents = self.model.representation(stacks)

@@ -33,7 +33,8 @@ class Trainer:
                 self.act()
                 yield False
             while self.sources.behind(self.update):  # XTRA
-                self.load_sources()
+                self.clock.enter("learning")
+                self.sources.swap(self.update)
                 yield False
             if self.update % cfg.target_every == 0:  # the target network is new
                 for replay in self.reanalysed:
@@ -62,10 +63,7 @@ class Trainer:
         self.steps += self.cfg.envs
 
     def reanalyse(self, replay: Replay) -> None:
-        """Search the next slice of a replay with the target network.
-
-        That network is frozen until its next refresh, so one sweep serves all the updates until then.
-        """
+        """Search a replay's next slice with the target network. One sweep serves all updates until its refresh."""
         cfg = self.cfg
         self.begin("sweeps", cfg.seed_for("sweep", self.update, sum(each.swept for each in self.reanalysed)))
         plan = self.target(replay.observations(replay.swept, cfg.sweep_size), replay.legal)
@@ -122,12 +120,6 @@ class Trainer:
         if self.model.training and self.update >= self.cfg.batch_norm_share * self.cfg.updates:
             self.model.eval()  # from here BN uses its running statistics, and that takes another graph
             self.speed.release(self.fast_update)
-
-    # XTRA's two calls.
-
-    def load_sources(self) -> None:
-        self.clock.enter("learning")
-        self.sources.swap(self.update)
 
     def weigh_sources(self) -> None:
         if self.sources.measuring(self.update):
@@ -210,8 +202,7 @@ def train(cfg: Config, why: str = "as asked", typed: Collection[str] = ()) -> di
     return session.run(cfg, why, typed, Trainer, evaluation.score)
 
 
-def chain(cfg: Config, why: str) -> dict[str, Any] | None:
-    return stages.chain(cfg, why, train)
+chain = partial(stages.chain, train=train)
 
 
 def main(argv: list[str] | None = None) -> None:

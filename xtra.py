@@ -114,13 +114,10 @@ class Sources:
 
 
 def gradient_cosines(learner: Learner, speed: Speed, batch: Batch, counts: list[int]) -> Tensor:
-    """How each source's gradient agrees with the target game's, which has the batch's first `counts[0]` samples.
-
-    The gradients are taken before η is applied, or a weight of 0 would stay 0. Nothing in the learner changes.
-    """
-    statistics = {name: buffer.clone() for name, buffer in learner.named_buffers()}  # for BN to move instead
+    """How each source's gradient agrees with the target game's, which has the batch's first `counts[0]` samples."""
+    statistics = {name: buffer.clone() for name, buffer in learner.named_buffers()}  # so that BN moves only copies
     with speed.autocast(learner.cfg.device):
-        losses = torch.func.functional_call(learner, statistics, batch).loss
+        losses = torch.func.functional_call(learner, statistics, batch).loss  # before η, or an η of 0 would stay 0
 
     def gradient(loss: Tensor) -> Tensor:
         parts = torch.autograd.grad(loss.mean(), learner.agent_parameters(), retain_graph=True)
