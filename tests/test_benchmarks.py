@@ -1,7 +1,10 @@
 """The benchmark measures what it says it does. Nothing here is timed."""
 
 import json
+import shutil
+from pathlib import Path
 
+import all_games
 import bench
 import bench_checkpoint
 import pytest
@@ -10,6 +13,7 @@ from fakes import Catch, tiny
 
 import clock
 import config
+from run_folder import RunFolder
 from speed import Speed
 from train import Trainer
 
@@ -64,3 +68,22 @@ def test_the_checkpoint_benchmark_resumes_a_full_replay(monkeypatch, capsys):
     bench_checkpoint.main()
     assert [(trainer.steps, trainer.update) for trainer in restored] == [(200, 1)]
     assert restored[0].optimisers[0].state and "200 steps" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_all_games_publishes_whole_pairs_and_runs_only_what_is_missing(tmp_path, monkeypatch, capsys):
+    def command(*flags):
+        monkeypatch.setattr("sys.argv", ["all_games.py", "--preset", "smoke", "--games", "pong", "Pong", *flags])
+        all_games.main()
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="2 runs did not finish"):
+        command("--time-limit", "0.001")
+    assert not Path("results").exists()
+    assert "2 runs are missing" in command()
+    for arm in "tcsr", "efficientzero":
+        run, copy = (RunFolder(f"{top}/atari100k/Pong-{arm}-smoke-s0") for top in ("runs", "results"))
+        assert copy.result() == run.result() and copy.result()["method"] == arm and copy.lines() == run.lines()
+    shutil.rmtree("runs")
+    assert "0 runs are missing" in command() and not Path("runs").exists()

@@ -1,0 +1,66 @@
+"""The probe reads the right addresses, shows the networks their own kind of frame, and scores on held-out data."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import probe
+import pytest
+import torch
+
+import atari
+import config
+import gyms
+
+SCREEN = {  # each thing's rows and columns, its shade of grey, and its pixel less its place in the RAM
+    ("Breakout", "ball"): (slice(94, 188), slice(8, 152), 110, {"x": -48.5, "y": 10.5}),
+    ("Breakout", "paddle"): (slice(190, 191), slice(8, 152), 110, {"x": -39.5}),
+    ("Pong", "ball"): (slice(34, 194), slice(0, 160), 236, {"x": -48.5, "y": -12.5}),
+    ("Pong", "paddle"): (slice(34, 194), slice(140, 144), 147, {"y": -5.5}),
+    ("Boxing", "player"): (slice(35, 178), slice(0, 160), 214, {"x": 12, "y": 61}),
+    ("Boxing", "opponent"): (slice(35, 178), slice(8, 160), 0, {"x": 12, "y": 61}),
+}
+
+
+@pytest.mark.parametrize("game", probe.ADDRESSES)
+def test_the_addresses_hold_what_the_screen_shows(game):
+    moments = [moment for seed in (1, 2) for moment in itertools.islice(probe.play(game, seed), 600)]
+    for name in probe.ADDRESSES[game]:
+        thing, axis = name.split()
+        rows, columns, shade, offset = SCREEN[game, thing]
+        pairs = []
+        for moment in moments:
+            y, x = np.nonzero(moment.screen[rows, columns] == shade)
+            if len(y) and np.isfinite(place := probe.positions(game, moment.ram)[name]):
+                pairs.append((place, np.median(x + columns.start if axis == "x" else y + rows.start)))
+        ram, seen = np.array(pairs).T
+        assert len(ram) > 100 and ram.std() > 8 and np.corrcoef(ram, seen)[0, 1] > 0.95, name
+        assert np.median(abs(seen - ram - offset[axis])) < 6, name  # Pong's paddle moves that far in a frame
+
+
+def test_its_frames_are_those_of_training():
+    games = atari.Games(config.preset("small", game="Breakout"), [1], 1000)
+    theirs = [games.step(torch.tensor([0])).frame[0, 0] for _ in range(3)][-1]
+    screen = list(itertools.islice(probe.play("Breakout", 1), 2))[-1].screen
+    ours = torch.tensor((gyms.shrink(210, 64) @ screen @ gyms.shrink(160, 64).T).round())
+    assert (ours - theirs)[:40].abs().max() <= 1  # below that are the ball and the paddle
+
+
+def test_it_finds_what_is_linear_and_cannot_learn_noise_by_heart():
+    torch.manual_seed(0)
+    x, weights = torch.randn(3, 300, 200), torch.randn(200)
+    y = x @ weights
+    y[:, ::10] = torch.nan
+    assert probe.probe_error(*zip(x, y, strict=True)) < 0.1
+    assert probe.probe_error(*zip(x, torch.randn(3, 300), strict=True)) == pytest.approx(0.8, abs=0.1)
+
+
+@pytest.mark.slow
+def test_a_trained_agent_knows_where_the_ball_is_and_will_be(tmp_path, monkeypatch, capsys):
+    agent, file = str(Path(__file__).parent.parent / "agents/Breakout"), tmp_path / "probe.jsonl"
+    monkeypatch.setattr("sys.argv", ["probe.py", agent, agent, "--file", str(file), "--steps", "8000"])
+    probe.main()
+    trained, untrained = (json.loads(line)["errors"]["ball x"] for line in file.read_text().splitlines())
+    assert all(a < 0.7 * b for a, b in zip(trained, untrained, strict=True))
+    assert "Breakout ball x" in capsys.readouterr().out
