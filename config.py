@@ -181,6 +181,8 @@ class Config:
     colours: int = playing(0, "channels of an image that is not Atari's; --env sets it", (0, 256))
     random_hold: int = replaying(1, "steps for which a random action is held", (1, 100), unless="offline")
     batch_norm_share: float = learning(1.0, "share of the updates after which the model's BN is frozen", (0.01, 1))
+    head_block: bool = network(True, "a residual block before the value and policy heads")
+    anneal: bool = learning(False, "lower the learning rate in a line over the second half, not in one drop")
     # New settings go here, last: a Config can be made by position.
     # fmt: on
 
@@ -300,7 +302,9 @@ class Config:
         return 0 if self.offline else self.random_steps + paced // self.envs * self.envs
 
     def learning_rate_at(self, update: int) -> float:  # up to 0.2 over 1,000 updates; 0.02 after 100,000
-        if update >= self.collect_updates:
+        if self.anneal and update >= self.updates / 2:
+            return self.learning_rate * 2 * (1 - update / self.updates)
+        if update >= self.collect_updates and not self.anneal:
             return self.learning_rate / 10
         return self.learning_rate * min(1, (update + 1) / (0.01 * self.collect_updates))
 

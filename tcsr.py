@@ -202,7 +202,7 @@ class Prediction(nn.Module):
 
     def __init__(self, cfg: Config, actions: int) -> None:
         super().__init__()
-        self.block = Block(cfg.planes)
+        self.block = Block(cfg.planes) if cfg.head_block else nn.Identity()
         self.value = nn.Sequential(Features(cfg.planes), readout(HEAD_PLANES * cfg.latent_cells, cfg.bins))
         self.policy = nn.Sequential(Features(cfg.planes), readout(HEAD_PLANES * cfg.latent_cells, actions))
 
