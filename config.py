@@ -139,8 +139,8 @@ class Config:
     simulations: int = searching(50, "simulations per search", (1, 500))
     discount: float = searching(0.997**4, "discount per agent step", (0, 1))
     noise_concentration: float = searching(0.3, "of the root's Dirichlet noise", (0.01, 100),
-                                           needs="noise_share", unless="teachers gumbel")
-    noise_share: float = searching(0.25, "share of that noise in the root's prior", (0, 1), unless="teachers gumbel")
+                                           needs="noise_share", unless="teachers")
+    noise_share: float = searching(0.25, "share of that noise in the root's prior", (0, 1), unless="teachers")
 
     random_share: float = replaying(0.02, "share of the steps played before learning", (0, 1), unless="offline")
     collect_share: float = replaying(5 / 6, "share of the updates during which steps are collected", (0.01, 1))
@@ -183,9 +183,6 @@ class Config:
     batch_norm_share: float = learning(1.0, "share of the updates after which the model's BN is frozen", (0.01, 1))
     head_block: bool = network(True, "a residual block before the value and policy heads")
     anneal: bool = learning(False, "lower the learning rate in a line over the second half, not in one drop")
-    gumbel: bool = searching(False, "Gumbel search in place of pUCT: it needs far fewer simulations")
-    considered: int = searching(4, "actions that it considers at the root", (1, 256), needs="gumbel")
-    gumbel_scale: float = searching(0.05, "how far it lets q move the policy", (0, 10), needs="gumbel")
     # New settings go here, last: a Config can be made by position.
     # fmt: on
 
