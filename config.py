@@ -63,6 +63,10 @@ SMALL |= dict(simulations=16, acting_every=50, target_every=700, target_lag=Fals
 SMALL |= dict(batch_size=64, shift=2, value_weight=2.0, learning_rate=0.002)  # learning
 SMALL |= dict(dataset_steps=96_000, dataset_games=16)  # XTRA
 
+QUICK = SMALL | dict(updates=17_000, envs=20, eval_max_frames=108_000, collect_share=0.92)
+QUICK |= dict(head_block=False, lstm_size=32, support=50, simulations=12, target_every=900, td_steps=8)
+QUICK |= dict(learning_rate=0.003, anneal=True, weight_decay=0.1)
+
 SMOKE = CHEAP | dict(steps=200, updates=40, envs=4, max_frames=240, eval_episodes=2, eval_max_frames=400)
 SMOKE |= dict(frame_size=32, planes=8, lstm_size=16, support=10, projector_width=32, predictor_width=16)  # networks
 SMOKE |= dict(simulations=4, acting_every=5, target_every=10)  # targets
@@ -75,7 +79,7 @@ GYM |= dict(simulations=8, acting_every=20, target_every=100, discount=0.99, td_
 GYM |= dict(random_share=0.1, random_hold=6, shift=0, batch_norm_share=0.2)
 
 PRESETS: dict[str, dict[str, Any]] = dict(paper={}, efficientzero=RELEASED, large=LARGE)
-PRESETS |= dict(small=SMALL, smoke=SMOKE, gym=GYM)
+PRESETS |= dict(small=SMALL, quick=QUICK, smoke=SMOKE, gym=GYM)
 Names = tuple[str, ...]
 
 

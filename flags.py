@@ -95,7 +95,8 @@ def training_parser(preset: str) -> Parser:
 
 def preset_for(given: dict[str, Any], device: str) -> tuple[str, str]:
     """The preset that goes with the flags `given`, and why."""
-    name, where = ("paper", "on a GPU") if given.get("device", device) == "cuda" else ("small", "on a CPU")
+    on_a_cpu = "small", "on a CPU (--preset quick is faster)"
+    name, where = ("paper", "on a GPU") if given.get("device", device) == "cuda" else on_a_cpu
     name, where = ("gym", "with --env") if "env" in given else (name, where)
     return (given["preset"], "as asked") if "preset" in given else (name, f"the default {where}")
 

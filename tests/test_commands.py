@@ -109,7 +109,8 @@ def test_a_cpu_run_needs_no_triton(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "gpu, preset, why", [(False, "small", "the default on a CPU"), (True, "paper", "the default on a GPU")]
+    "gpu, preset, why",
+    [(False, "small", "the default on a CPU (--preset quick is faster)"), (True, "paper", "the default on a GPU")],
 )
 def test_the_default_preset_suits_the_device(monkeypatch, gpu, preset, why):
     calls = []

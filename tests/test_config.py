@@ -32,6 +32,17 @@ def test_a_run_can_end_with_its_last_step_and_no_drop():
     assert cfg.steps_due(99_998) < cfg.steps_due(99_999) == 100_000
 
 
+def test_annealing_holds_the_peak_for_half_the_run_and_then_falls_in_a_line():
+    cfg = config.preset("paper", anneal=True, collect_share=0.25)  # collection's end makes no drop
+    rates = [cfg.learning_rate_at(u) for u in (149, 299, 30_000, 60_000, 90_000, 119_999)]
+    assert rates == pytest.approx([0.1, 0.2, 0.2, 0.2, 0.1, 0.2 / 60_000])
+
+
+def test_quick_keeps_the_benchmarks_protocol():
+    cfg = config.preset("quick")
+    assert (cfg.capacity, cfg.eval_episodes, cfg.eval_max_frames, cfg.sticky_actions) == (100_000, 32, 108_000, 0)
+
+
 def test_how_the_published_presets_differ():
     def differences(name):
         paper = dataclasses.asdict(config.preset("paper"))

@@ -261,6 +261,11 @@ def test_a_still_scene_has_the_same_target_at_every_step():
     torch.testing.assert_close(targets, targets[:1].expand_as(targets))
 
 
+def test_without_the_heads_block_only_its_weights_are_gone():
+    whole, lean = (tcsr.Learner(tiny(head_block=block), 3).state_dict().keys() for block in (True, False))
+    assert whole - lean == {name for name in whole if name.startswith("model.prediction.block.")} != set()
+
+
 @pytest.mark.parametrize("name", config.PRESETS)
 def test_the_decoder_gives_back_an_observations_shape(name):
     cfg = config.preset(name, decoder=True)
