@@ -79,7 +79,7 @@ GYM |= dict(simulations=8, acting_every=20, target_every=100, discount=0.99, td_
 GYM |= dict(random_share=0.1, random_hold=6, shift=0, batch_norm_share=0.2)
 
 PRESETS: dict[str, dict[str, Any]] = dict(paper={}, efficientzero=RELEASED, large=LARGE)
-PRESETS |= dict(small=SMALL, quick=QUICK, smoke=SMOKE, gym=GYM)
+PRESETS |= dict(small=SMALL, smoke=SMOKE, gym=GYM, quick=QUICK)
 Names = tuple[str, ...]
 
 

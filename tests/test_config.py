@@ -136,7 +136,8 @@ def test_flags_come_from_a_file_as_people_write_it(tmp_path, encoding, newline):
 
 def test_what_the_settings_say_they_affect():
     network = {"frame_size", "grey", "stack", "encoder", "planes", "blocks", "one_hot_actions", "lstm_size"}
-    assert set(stages.NETWORK_SETTINGS) == network | {"support", "resolution", "projector_width", "predictor_width"}
+    network |= {"support", "resolution", "projector_width", "predictor_width", "head_block"}
+    assert set(stages.NETWORK_SETTINGS) == network
     assert set(stages.COLLECTING_SETTINGS) - set(stages.DATASET_SETTINGS) == {
         "device",
         "compile",
