@@ -1,6 +1,5 @@
 """The games: their names, their published scores, and the emulator as Atari 100k runs it."""
 
-import csv
 import difflib
 import re
 import zlib
@@ -33,12 +32,42 @@ class Reference(NamedTuple):
         return (score - self.random) / (self.human - self.random)
 
 
-# Each game's scores by those who published one: the TCSR paper's Table 1, and the means of XTRA's Table 3.
-with open(Path(__file__).parent / "published" / "scores.csv") as file:
-    PUBLISHED = {row.pop("game"): {name: float(x) for name, x in row.items() if x} for row in csv.DictReader(file)}
-COLUMNS = "random", "human", "EfficientZero, rerun", "TCSR"  # of a Reference
-REFERENCES = {game: Reference(*(r[c] for c in COLUMNS if c in r)) for game, r in PUBLISHED.items() if "human" in r}
-XTRA_SCORES = {game: row["XTRA"] for game, row in PUBLISHED.items() if "XTRA" in row}
+PUBLISHED = "random", "human", "SimPLe", "CURL", "DrQ", "SPR", "EfficientZero", "EfficientZero, rerun", "TCSR"
+TABLE_1 = {  # of the TCSR paper, with those columns
+    "Alien": (227.8, 7127.7, 616.9, 558.2, 771.2, 801.5, 808.5, 563.3, 340.4),
+    "Amidar": (5.8, 1719.5, 88, 142.1, 102.8, 176.3, 148.6, 139.4, 145.6),
+    "Assault": (222.4, 742, 527.2, 600.6, 452.4, 571, 1263.1, 1311, 1946.7),
+    "Asterix": (210, 8503.3, 1128.3, 734.5, 603.5, 977.8, 25557.8, 9305.2, 12389.3),
+    "BankHeist": (14.2, 753.1, 34.2, 131.6, 168.9, 380.9, 351, 242.9, 264.7),
+    "BattleZone": (2360, 37187.5, 5184.4, 14870, 12954, 16651, 13871.2, 8432.3, 13895.8),
+    "Boxing": (0.1, 12.1, 9.1, 1.2, 6, 35.8, 52.7, 21.4, 21.8),
+    "Breakout": (1.7, 30.5, 16.4, 4.9, 16.1, 17.1, 414.1, 274.2, 300.8),
+    "ChopperCommand": (811, 7387.8, 1246.9, 1058.5, 780.3, 974.8, 1117.3, 2312.5, 1707.3),
+    "CrazyClimber": (10780.5, 35829.4, 62583.6, 12146.5, 20516.5, 42923.6, 83940.2, 72941.7, 91619.3),
+    "DemonAttack": (152.1, 1971, 208.1, 817.6, 1113.4, 545.2, 13003.9, 5591.4, 6043.5),
+    "Freeway": (0, 29.6, 20.3, 26.7, 9.8, 24.4, 21.8, 3.6, 3.6),
+    "Frostbite": (65.2, 4334.7, 254.7, 1181.3, 331.1, 1821.5, 296.3, 258, 253.4),
+    "Gopher": (257.6, 2412.5, 771, 669.3, 636.3, 715.2, 3260.3, 1568.2, 1712.1),
+    "Hero": (1027, 30826.4, 2656.6, 6279.3, 3736.3, 7019.2, 9315.9, 8689.8, 10817),
+    "Jamesbond": (29, 302.8, 125.3, 471, 236, 365.4, 517, 255.2, 441.7),
+    "Kangaroo": (52, 3035, 323.1, 872.5, 940.6, 3276.4, 724.1, 1415.6, 1541.1),
+    "Krull": (1598, 2665.5, 4539.9, 4229.6, 4018.1, 3688.9, 5663.3, 6505.9, 6684.6),
+    "KungFuMaster": (258.5, 22736.3, 17257.2, 14307.8, 9111, 13192.7, 30944.8, 20949, 22663.9),
+    "MsPacman": (307.3, 6951.6, 1480, 1465.5, 960.5, 1313.2, 1281.2, 1151.6, 1033.6),
+    "Pong": (-20.7, 14.6, 12.8, -16.5, -8.5, -5.9, 20.1, 12.7, 17.7),
+    "PrivateEye": (24.9, 69571.3, 58.3, 218.4, -13.6, 124, 96.7, 100, 17.6),
+    "Qbert": (163.9, 13455, 1288.8, 1042.4, 854.4, 669.1, 13781.9, 6006.4, 7192.1),
+    "RoadRunner": (11.5, 7845, 5640.6, 5661, 8895.1, 14220.5, 17751.3, 14213.5, 15862.5),
+    "Seaquest": (68.4, 42054.7, 683.3, 384.5, 301.2, 583.1, 1100.2, 1017.4, 690.4),
+    "UpNDown": (533.4, 11693.2, 3350.3, 2955.2, 3180.8, 28138.5, 17264.2, 5010.5, 8081.5),
+}
+REFERENCES = {game: Reference(*map(float, (*row[:2], *row[-2:]))) for game, row in TABLE_1.items()}
+REFERENCES |= {"Centipede": Reference(2090.9, 12017.0), "Phoenix": Reference(761.4, 7242.6)}  # from Table 3
+REFERENCES |= {"WizardOfWor": Reference(563.5, 4756.5)}
+
+# The means of XTRA's Table 3, for its shooters and for its maze games.
+XTRA_SCORES = dict(Assault=1294.55, Carnival=3860.94, Centipede=5681.39, DemonAttack=14140.88, Phoenix=14579.75)
+XTRA_SCORES |= dict(Alien=954.75, Amidar=90.16, BankHeist=304.88, MsPacman=1459.69, WizardOfWor=985.0)
 
 # XTRA's Table 5. A shooter or a maze game pretrains on the other four, and any other game on the diverse ones.
 SHOOTERS = "Assault", "Carnival", "Centipede", "DemonAttack", "Phoenix"
@@ -101,7 +130,11 @@ def channels_first(frames: np.ndarray) -> Tensor:
 
 
 class Games:
-    """Copies of one game that step together, each beginning again as it ends. A `screen` size gives colour frames."""
+    """Copies of one game that step together, each beginning again as soon as it ends.
+
+    An agent's actions are the game's minimal set. To be shared between games they are ALE's 18, of which only
+    that set is `legal`. Given a `screen` size, frames are of that size and in colour.
+    """
 
     def __init__(self, cfg: Config, seeds: list[int], max_frames: int, screen: tuple[int, int] | None = None) -> None:
         height, width = screen or (cfg.frame_size, cfg.frame_size)
@@ -114,7 +147,7 @@ class Games:
         self.emulator = AtariVectorEnv(ROMS[cfg.game], num_envs=len(seeds), **rules)
         self.minimal = [action.value for action in self.emulator.ale.get_action_set()]
         self.ids = list(range(ALL_ACTIONS)) if cfg.shares_actions else self.minimal  # ALE's, of the agent's actions
-        self.legal = torch.tensor([id in self.minimal for id in self.ids], device=cfg.device)  # the game's own
+        self.legal = torch.tensor([id in self.minimal for id in self.ids], device=cfg.device)
         self.buttons = {self.ids.index(id): button for button, id in enumerate(self.minimal)}
         frame, info = self.emulator.reset(seed=np.array(seeds))
         self.first_frame = channels_first(frame)

@@ -16,7 +16,7 @@ import numpy as np
 import files
 import flags
 import terminal
-from atari import NAMES, PUBLISHED, REFERENCES, spelling
+from atari import NAMES, PUBLISHED, REFERENCES, TABLE_1, XTRA_SCORES, spelling
 from config import FIELDS, UserError, as_typed
 from run_folder import RunFolder
 
@@ -198,12 +198,12 @@ def with_interval(figure: dict[str, Any]) -> str:
 
 
 def describe(table: Table, baseline: str = "") -> str:
-    names, shared, others = sorted(table), shared_games(table), PUBLISHED["Assault"]  # it has every column
-    rows = [["game", *(f"{name} (runs)" for name in names), *(name + "*" for name in others)]]
+    names, shared = sorted(table), shared_games(table)
+    rows = [["game", *(f"{name} (runs)" for name in names), *(name + "*" for name in (*PUBLISHED, "XTRA"))]]
     for game in sorted({game for games in table.values() for game in games}):
         ours = [f"{raw(seeds).mean():.1f} ({len(seeds)})" if (seeds := table[m].get(game)) else "-" for m in names]
-        known = PUBLISHED.get(game, {})
-        rows.append([game, *ours, *(f"{known[name]:.1f}" if name in known else "-" for name in others)])
+        known = TABLE_1.get(game) or (*REFERENCES.get(game, [None] * 4), *[None] * 5)
+        rows.append([game, *ours, *("-" if x is None else f"{x:.1f}" for x in (*known, XTRA_SCORES.get(game)))])
     lines = [in_columns(rows), "* as published, at full size", ""]
 
     rows = [["human-normalised [95%]", "games", "mean", "median", "IQM", "optimality gap"]]

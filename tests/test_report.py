@@ -276,7 +276,7 @@ def test_teachers_and_the_student_are_drawn_for_each_game(capsys, figures):
 def test_the_published_columns(capsys):
     finish("Pong", "tcsr", 0, 1)
     assert "Pong 1.0 (1) -20.7 14.6 12.8 -16.5 -8.5 -5.9 20.1 12.7 17.7 -" in " ".join(printed(capsys).split())
-    spr = [atari.REFERENCES[game].normalise(atari.PUBLISHED[game]["SPR"]) for game in report.BENCHMARK]
+    spr = [atari.REFERENCES[game].normalise(row[atari.PUBLISHED.index("SPR")]) for game, row in atari.TABLE_1.items()]
     assert np.mean(spr) == pytest.approx(0.703, abs=1e-3)
 
 

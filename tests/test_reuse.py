@@ -24,8 +24,7 @@ def test_every_module_is_packaged():
 @pytest.mark.slow
 def test_the_installed_commands_work_beside_other_peoples_files(tmp_path):
     source, site, home = tmp_path / "source", tmp_path / "site", tmp_path / "home"
-    home.mkdir()
-    shutil.copytree(ROOT / "published", source / "published")
+    source.mkdir(), home.mkdir()
     for path in [*ROOT.glob("*.py"), *map(ROOT.joinpath, ("pyproject.toml", "requirements.txt", "README.md"))]:
         shutil.copy(path, source)
         (home / path.name).write_text("raise SystemExit('the wrong file was imported')")
