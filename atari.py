@@ -106,11 +106,6 @@ class Step(NamedTuple):
     cut: Tensor  # [E] the game reached the frame cap
     scores: dict[int, float]  # environment: the score of the whole game that it has just finished
 
-    @property
-    def learned_reward(self) -> Tensor:
-        """Atari's rewards are clipped, so that one setting suits all games."""
-        return self.reward.sign()
-
 
 def action_name(id: int) -> str:
     return Action(id).name.lower()
@@ -130,11 +125,7 @@ def channels_first(frames: np.ndarray) -> Tensor:
 
 
 class Games:
-    """Copies of one game that step together, each beginning again as soon as it ends.
-
-    An agent's actions are the game's minimal set. To be shared between games they are ALE's 18, of which only
-    that set is `legal`. Given a `screen` size, frames are of that size and in colour.
-    """
+    """Copies of one game that step together, each beginning again as it ends. A `screen` size gives colour frames."""
 
     def __init__(self, cfg: Config, seeds: list[int], max_frames: int, screen: tuple[int, int] | None = None) -> None:
         height, width = screen or (cfg.frame_size, cfg.frame_size)
@@ -147,7 +138,7 @@ class Games:
         self.emulator = AtariVectorEnv(ROMS[cfg.game], num_envs=len(seeds), **rules)
         self.minimal = [action.value for action in self.emulator.ale.get_action_set()]
         self.ids = list(range(ALL_ACTIONS)) if cfg.shares_actions else self.minimal  # ALE's, of the agent's actions
-        self.legal = torch.tensor([id in self.minimal for id in self.ids], device=cfg.device)
+        self.legal = torch.tensor([id in self.minimal for id in self.ids], device=cfg.device)  # the game's own
         self.buttons = {self.ids.index(id): button for button, id in enumerate(self.minimal)}
         frame, info = self.emulator.reset(seed=np.array(seeds))
         self.first_frame = channels_first(frame)

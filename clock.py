@@ -42,15 +42,16 @@ class Clock:
     def total(self) -> float:
         return sum(self.seconds.values())
 
-    def left(self, update: int) -> float:
-        """Each phase's remaining work at its recent pace. A median forgets a slow start, such as compiling."""
+    def left(self, update: int, *later: dict[str, int]) -> float:
+        """The run's remaining work, and any `later` work, at each phase's recent pace. A median forgets compiling."""
         left = 0.0
         for phase, done in work(self.cfg, update, self.offline).items():
             done_before, seconds_before = self.marks.get(phase, (0, 0.0))
             if done > done_before:
                 self.paces[phase].append((self.seconds[phase] - seconds_before) / (done - done_before))
             self.marks[phase] = done, self.seconds[phase]
-            left += (self.whole[phase] - done) * statistics.median_low(self.paces[phase][-9:] or [0.0])
+            pace = statistics.median_low((self.paces[phase] or self.paces["learning"] or [0.0])[-9:])
+            left += (self.whole[phase] - done + sum(more.get(phase, 0) for more in later)) * pace
         return left
 
     def shares(self) -> str:

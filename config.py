@@ -105,8 +105,7 @@ class Config:
     load: str = transfer("all", "how much of the student to load", ("representation", "dynamics", "all"))
     mix_sources: bool = transfer(True, "keep learning the source games while fine-tuning")
     task_weights: bool = transfer(True, "weight a source by how its gradient agrees with ours", needs="mix_sources")
-    snapshots: int = transfer(12, "networks kept along a run, to collect a dataset with", (0, 100),
-                              affects="source", unless="offline")
+    snapshots: int = transfer(12, "networks kept to collect data with", (0, 100), affects="source", unless="offline")
     dataset_steps: int = collecting(1_000_000, "steps in a collected dataset", (1, MOST))
     dataset_games: int = collecting(64, "games that each snapshot plays side by side, a shard each", (1, 256))
     window_steps: int = windowing(20_000, "steps of each dataset on the device at a time", (1, MOST))

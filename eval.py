@@ -14,7 +14,7 @@ import flags
 import gyms
 import terminal
 from config import FIELDS, FIXED, Config, UserError, affecting, differences, flag
-from planner import Planner, choose
+from planner import Plan, Planner, choose
 from run_folder import export, load_run
 from speed import Speed, default_device, tune_process
 from tcsr import Model
@@ -34,9 +34,9 @@ class Evaluation(NamedTuple):
         return statistics.fmean(self.scores)
 
 
-def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Sequence[int] = ()) -> Evaluation:
-    """Play one whole game in each environment, without exploring. Anything that appears in `stop` interrupts it."""
-    n, planner = cfg.eval_episodes, Planner(cfg, speed, model, explore=False)
+def evaluate(cfg: Config, speed: Speed, model: Model | None, max_frames: int, stop: Sequence[int] = ()) -> Evaluation:
+    """Play one whole game in each environment, greedily or with no model at random. Anything in `stop` interrupts."""
+    n, planner = cfg.eval_episodes, Planner(cfg, speed, model, explore=False) if model else None
     size = n if speed.compiled or speed.captured else 1  # these need fixed shapes. Otherwise a game leaves as it ends
     groups = [range(first, first + size) for first in range(0, n, size)]
     playing = {group: gyms.start(cfg, group, max_frames, "evaluation game") for group in groups}
@@ -48,11 +48,12 @@ def evaluate(cfg: Config, speed: Speed, model: Model, max_frames: int, stop: Seq
         while rows := [env for group in playing for env in group]:
             if stop:
                 raise KeyboardInterrupt
-            plan = planner(torch.cat(frames, 1), legal, rows if len(rows) < n else None)
+            only = rows if len(rows) < n else None
+            plan = planner(torch.cat(frames, 1), legal, only) if planner else Plan.at_random(len(rows), legal)
             if not plan.value.isfinite().all():
                 raise UserError("the network gives NaN values, so it cannot be evaluated")
-            frames = [*frames[1:], frames[-1].clone()]
-            for (group, games), action in zip(playing.items(), choose(plan.policy).split(size), strict=True):
+            frames, actions = [*frames[1:], frames[-1].clone()], choose(plan.policy, temperature=0 if planner else 1)
+            for (group, games), action in zip(playing.items(), actions.split(size), strict=True):
                 step = games.step(action)
                 frames[-1][group.start : group.stop] = step.frame
                 for i, score in step.scores.items():  # only its first counts: the first to end would be short ones
@@ -100,6 +101,9 @@ def describe(game: str, played: Evaluation) -> str:
 def score(cfg: Config, speed: Speed, model: Model) -> tuple[dict[str, Any], str]:
     """The final evaluation, for result.json and in words."""
     played = evaluate_all(cfg, speed, model, cfg.eval_max_frames)
+    for game, each in played.items() if cfg.as_source or cfg.offline else []:  # XTRA's next stage will build on it
+        if each.mean <= (chance := evaluate(dataclasses.replace(cfg, game=game), speed, None, each.max_frames).mean):
+            terminal.warn(f"this {cfg.method} run is no better than random at {game}: {each.mean:.1f} to {chance:.1f}")
     return summarise(played), "\n".join(describe(game, each) for game, each in played.items())
 
 

@@ -15,8 +15,6 @@ from torch import Tensor
 import atari
 from config import Config, UserError
 
-LUMA = np.array([0.299, 0.587, 0.114])[:, None, None]  # the shares of red, green and blue in grey
-
 
 def make(name: str, **options: Any) -> gym.Env[Any, Any]:
     try:
@@ -65,13 +63,9 @@ def frame(cfg: Config, space: Any, observation: Any) -> np.ndarray:
         return numbers.reshape(cfg.frame_shape)
     low, high = float(space.low.min()), float(space.high.max())
     image = planes((numbers.reshape(space.shape) - low) * (255 / (high - low)))
-    image = image if len(image) == cfg.channels else (image * LUMA).sum(0, keepdims=True)
+    image = image if len(image) == cfg.channels else np.average(image, 0, [0.299, 0.587, 0.114], keepdims=True)  # grey
     image = shrink(image.shape[1], cfg.frame_size) @ image @ shrink(image.shape[2], cfg.frame_size).T
     return image.round().clip(0, 255).astype(np.float32)
-
-
-class Step(atari.Step):
-    learned_reward = property(lambda self: self.reward)  # not clipped
 
 
 class Games:
@@ -100,7 +94,7 @@ class Games:
         scores = {int(env): float(self.score[env]) for env in np.flatnonzero(over | cut)}
         self.score[over | cut] = 0
         ends = torch.tensor(over), torch.tensor(cut & ~over)
-        return Step(torch.tensor(frames, dtype=self.dtype), torch.tensor(reward).float(), *ends, scores)
+        return atari.Step(torch.tensor(frames, dtype=self.dtype), torch.tensor(reward).float(), *ends, scores)
 
 
 def actions(cfg: Config, env: Any) -> dict[int, int]:

@@ -42,8 +42,7 @@ def series(log: Log, key: str) -> tuple[list[float], list[float]]:
 
 def band(axes: Axes, logs: list[Log], key: str, colour: str, label: str, along: str, style: str = "-") -> None:
     """The mean of `key` over the runs, shaded from the least to the greatest, wherever all of them have logged it."""
-    runs = [{line[along]: line[key] for line in log if line.get(key) is not None} for log in logs]
-    runs = [run for run in runs if run]
+    runs = [run for log in logs if (run := {line[along]: line[key] for line in log if line.get(key) is not None})]
     places = sorted({x for run in runs for x in run if all(min(other) <= x <= max(other) for other in runs)})
     if places:
         values = np.array([np.interp(places, list(run), list(run.values())) for run in runs])

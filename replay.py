@@ -62,8 +62,8 @@ class Replay:
         """Store one step of every environment. After a terminal or a cut, its frame begins a new episode."""
         now = slice(self.size, self.size + self.envs)
         after = slice(now.stop, now.stop + self.envs)
-        self.action[now], self.reward[now], self.terminal[now] = action, step.learned_reward, step.terminal
-        self.frame[after] = step.frame
+        self.action[now], self.terminal[now], self.frame[after] = action, step.terminal, step.frame
+        self.reward[now] = step.reward if self.cfg.env else step.reward.sign()  # clipped, to suit all Atari games
         self.elapsed[after] = (self.elapsed[now] + 1) * ~(step.terminal | step.cut).to(self.cfg.device)
         self.admit(now)
 

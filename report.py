@@ -320,23 +320,19 @@ def main(argv: list[str] | None = None) -> None:
             plot(tables, Path(given["plot"]), given.get("metric", "score").strip(), baseline, stages)
         elif "metric" in given:
             terminal.warn("--metric has no effect without --plot")
-        show(tables, notes, given, baseline)
-
-
-def show(tables: Tables, notes: list[str], given: dict[str, Any], baseline: str) -> None:
-    if given.get("csv"):
-        with files.writing(Path(given["csv"]).expanduser()) as file:
-            file.write(as_csv(tables).encode())
-    elif "csv" in given:
-        print(as_csv(tables), end="")
-    asides = sys.stderr if "json" in given or given.get("csv") == "" else sys.stdout  # keeps data clean
-    for protocol, table in sorted(tables.items()):
-        if "json" in given:
-            print(json.dumps(aggregates(table), indent=2))
-        elif given.get("csv") != "":
-            print(f"== {protocol}\n{describe(table, baseline)}")
-        print(*gaps(table), "", sep="\n", file=asides)
-    asides.writelines(note + "\n" for note in notes)
+        if given.get("csv"):
+            with files.writing(Path(given["csv"]).expanduser()) as file:
+                file.write(as_csv(tables).encode())
+        elif "csv" in given:
+            print(as_csv(tables), end="")
+        asides = sys.stderr if "json" in given or given.get("csv") == "" else sys.stdout  # keeps data clean
+        for protocol, table in sorted(tables.items()):
+            if "json" in given:
+                print(json.dumps(aggregates(table), indent=2))
+            elif given.get("csv") != "":
+                print(f"== {protocol}\n{describe(table, baseline)}")
+            print(*gaps(table), "", sep="\n", file=asides)
+        asides.writelines(note + "\n" for note in notes)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import statistics
 import sys
+import zlib
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ import gyms
 import stages
 import terminal
 import xtra
-from config import FIXED, Config, UserError, differences, flag, preset, why_idle
+from config import FIXED, Config, Names, UserError, differences, flag, preset, why_idle
 from planner import Plan, snapshot
 from run_folder import RunFolder, load_run
 from speed import Speed, default_device, hardware, has_fast_bf16
@@ -32,10 +33,12 @@ if TYPE_CHECKING:
 SAVED = "action", "acted_policy", "priority", *Plan._fields
 Result = dict[str, Any]  # as in result.json
 Scorer = Callable[[Config, Speed, Model], tuple[Result, str]]
+Chain = Collection[stages.Stage]
+Stopped = Callable[[], bool]
 SIZES = "--steps, --window-steps or --frame-size (the replay), --batch-size (an update) or --sweep-batch (a search)"
 
 
-def read_command(argv: list[str] | None) -> tuple[Config, str, list[str]]:
+def read_command(argv: list[str] | None) -> tuple[Config, str, Names]:
     """What train.py's flags ask for, why it has that preset, and which were typed. Warns of surprises."""
     given = flags.parse(argv, "cuda" if torch.cuda.is_available() else "cpu")
     device = given.get("device") or default_device()
@@ -54,10 +57,10 @@ def read_command(argv: list[str] | None) -> tuple[Config, str, list[str]]:
     sticky = atari.STICKY_ID.search(" ".join([given.get("game", ""), *cfg.sources]))
     if sticky and "sticky_actions" not in given:
         terminal.warn(f"the sticky actions of {sticky[0]} are not applied: add --sticky-actions 0.25 for them")
-    return cfg, why, list(given)
+    return cfg, why, tuple(given)
 
 
-def run(asked: Config, why: str, typed: Collection[str], make_trainer: type[Trainer], score: Scorer) -> Result | None:
+def run(asked: Config, why: str, typed: Names, make: type[Trainer], score: Scorer, among: Chain) -> Result | None:
     """Start or continue a run in its folder, and score it when it ends."""
     folder, speed = RunFolder.of(asked), Speed.choose(asked)
     asked = dataclasses.replace(asked, out=str(folder.path)) if asked.experiment else asked  # its name is now fixed
@@ -68,9 +71,14 @@ def run(asked: Config, why: str, typed: Collection[str], make_trainer: type[Trai
 
     with folder.lock():
         datasets, checkpoint = stages.check_inputs(cfg), folder.rewind()
-        announce(cfg, asked, why)
+        evaluation = f"{cfg.eval_episodes} games cut at {cfg.eval_max_frames:,} frames"
+        terminal.say(f"Preset {cfg.preset}, {why}: {cfg.method} on {cfg.game}, {cfg.size}, then {evaluation}.")
+        if changed := differences(cfg, asked, FIXED):
+            terminal.say(f"The preset has changed, and the run carries on as it began: {changed}.")
+        if cfg.device == "cuda" and cfg.encoder == "residual" and not has_fast_bf16(cuda=True):
+            terminal.warn("this GPU has no bf16: a full run is projected at 8-10 hours on a T4. Try --preset small")
         terminal.say(f"{'Resuming' if checkpoint else 'Writing to'} {folder.path}")
-        trainer = make_trainer(cfg, speed)
+        trainer = make(cfg, speed)
         if checkpoint:
             with files.reading(folder.checkpoint_file):
                 trainer.restore(checkpoint)
@@ -85,7 +93,7 @@ def run(asked: Config, why: str, typed: Collection[str], make_trainer: type[Trai
         with terminal.deferred_signals() as signals:
             stopped = terminal.stop_after(cfg.time_limit, signals)
             xtra.label(cfg, speed, stopped)
-            loop(trainer, folder, signals, stopped)
+            loop(trainer, folder, signals, stopped, among)
         terminal.say(f"Trained for {trainer.clock.total / 60:.1f} minutes: {trainer.clock.shares()}.")
         if signals or trainer.update < cfg.updates:
             terminal.say(f"Saved at update {trainer.update:,}. The same command carries on from there.")
@@ -102,16 +110,18 @@ def run(asked: Config, why: str, typed: Collection[str], make_trainer: type[Trai
     return result
 
 
-def announce(cfg: Config, asked: Config, why: str) -> None:
-    evaluation = f"{cfg.eval_episodes} games cut at {cfg.eval_max_frames:,} frames"
-    terminal.say(f"Preset {cfg.preset}, {why}: {cfg.method} on {cfg.game}, {cfg.size}, then {evaluation}.")
-    if changed := differences(cfg, asked, FIXED):
-        terminal.say(f"The preset has changed, and the run carries on as it began: {changed}.")
-    if cfg.device == "cuda" and cfg.encoder == "residual" and not has_fast_bf16(cuda=True):
-        terminal.warn("this GPU has no bf16: a full-size run is projected at 8-10 hours on a T4. Try --preset small")
+def forecast(trainer: Trainer, folder: RunFolder, chain: Chain) -> str:
+    """What XTRA's unfinished stages need, going by this one's pace, frames and files."""
+    cfg, replay, left = trainer.cfg, trainer.replays[0], [stage for stage in chain if not stage.finished]
+    seconds = trainer.clock.left(trainer.update, *(stage.work() for stage in left if stage.cfg.out != cfg.out))
+    frames = replay.frame[: replay.size : replay.envs][:500].cpu().numpy()  # one game's, in order, as in a shard
+    data = len(zlib.compress(frames.tobytes())) / len(frames) * cfg.dataset_steps
+    saved, snapshot = folder.checkpoint_file.stat().st_size, sum(w.nbytes for w in trainer.model.parameters())
+    size = sum(data if stage.collect_from else saved + snapshot * len(stage.cfg.snapshot_updates) for stage in left)
+    return f"The stages left need about {size / 1e6:,.0f} MB of disk, and {seconds / 60:,.0f} minutes plus evaluations."
 
 
-def loop(trainer: Trainer, folder: RunFolder, signals: list[int], stopped: Callable[[], bool]) -> None:
+def loop(trainer: Trainer, folder: RunFolder, signals: list[int], stopped: Stopped, among: Chain = ()) -> None:
     """Train until the last update, a signal or the time limit, and end with a checkpoint."""
     cfg, clock = trainer.cfg, trainer.clock
     with terminal.bar(cfg.updates, "|{bar:8}| {n}/{total} {desc}", initial=trainer.update, desc="updates") as bar:
@@ -124,6 +134,10 @@ def loop(trainer: Trainer, folder: RunFolder, signals: list[int], stopped: Calla
                     line = log_line(trainer)
                     folder.log(line)
                     bar.desc = terminal.status(line, clock.left(trainer.update), clock.shares())
+                    if among and 1 not in map(len, clock.paces.values()):  # a phase's first timing includes its start
+                        bar.clear()
+                        terminal.say(forecast(trainer, folder, among))
+                        among = ()
                 if trainer.update in cfg.snapshot_updates:
                     pause(trainer)
                     files.write_tensors(folder.snapshot_file(trainer.update), trainer.model.state_dict())

@@ -1,7 +1,4 @@
-"""Where the speed comes from: wrappers around the ordinary networks and functions of the other files.
-
-Nothing here changes what is computed, beyond rounding. benchmarks/bench.py turns them on one at a time.
-"""
+"""Where the speed comes from: wrappers around the other files' networks and functions. They change only rounding."""
 
 import copy
 import ctypes
@@ -34,7 +31,7 @@ BN_EPSILON = 1e-5  # PyTorch's default
 
 @dataclasses.dataclass(frozen=True)
 class Speed:
-    """The techniques in use. With none of them, the program is plain float32 PyTorch."""
+    """The techniques in use. With none, it is plain float32 PyTorch. benchmarks/bench.py adds them one by one."""
 
     channels_last: bool = False
     bf16: bool = False
@@ -183,11 +180,9 @@ def unusable_card() -> str:
 
 
 def default_device() -> str:
-    if torch.cuda.is_available():
-        return "cuda"
-    if problem := unusable_card():
+    if not torch.cuda.is_available() and (problem := unusable_card()):
         terminal.warn(f"computing on the CPU, because {problem}")
-    return "cpu"
+    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def has_fast_bf16(cuda: bool) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import atari
+import clock
 import files
 import gyms
 import terminal
@@ -126,8 +127,16 @@ class Stage(NamedTuple):
     def describe(self) -> str:
         cfg = self.cfg
         size = f"{cfg.shard_steps * cfg.shards:,} steps in {cfg.shards} shards" if self.collect_from else cfg.size
-        path = RunFolder.of(cfg).path
-        return f"  {'dataset' if self.collect_from else cfg.method:<10}{path}: {size}" + ", finished" * self.finished
+        kind = "dataset" if self.collect_from else cfg.method
+        return f"  {kind:<10}{RunFolder.of(cfg).path}: {size}" + ", finished" * self.finished
+
+    def work(self) -> dict[str, int]:
+        """As clock.work. Collecting is like acting, labelling is like a sweep, and the sources double a batch."""
+        cfg = self.cfg
+        work = clock.work(cfg, cfg.updates, min(cfg.window_steps, cfg.dataset_steps) * (cfg.method == "teacher"))
+        work["sweeps"] += len(cfg.teachers) * cfg.dataset_steps // cfg.sweep_size
+        work["learning"] *= 2 if cfg.xtra and cfg.mix_sources else 1
+        return {"acting": cfg.shard_steps * len(cfg.snapshot_updates)} if self.collect_from else work
 
 
 def earlier_stage(cfg: Config, game: str, kind: str, ignored: tuple[str, ...] = (), **inputs: Any) -> Config:
@@ -165,7 +174,7 @@ def plan(cfg: Config) -> list[Stage]:
     return [last] if last.finished else [*stages, student, last]
 
 
-def chain(cfg: Config, why: str, train: Callable[[Config, str], dict[str, Any] | None]) -> dict[str, Any] | None:
+def chain(cfg: Config, why: str, train: Callable[..., dict[str, Any] | None]) -> dict[str, Any] | None:
     """XTRA from nothing: each stage is an ordinary run or dataset, and is reused once it is finished."""
     todo, began, left = plan(cfg), time.monotonic(), cfg.time_limit
     title = f"Preset {cfg.preset}, {why}: {cfg.method} on {cfg.game} from {', '.join(cfg.sources)}, in these stages:"
@@ -177,7 +186,7 @@ def chain(cfg: Config, why: str, train: Callable[[Config, str], dict[str, Any] |
                 if stage.collect_from:
                     xtra.collect(stage.collect_from, stage.cfg.out, left, **settings)
                 else:
-                    train(dataclasses.replace(stage.cfg, time_limit=left), why)
+                    train(dataclasses.replace(stage.cfg, time_limit=left), why, among=todo)
                 break
         else:
             say_once(f"Waiting for another command to finish {next(iter(waiting))}.")
@@ -186,4 +195,4 @@ def chain(cfg: Config, why: str, train: Callable[[Config, str], dict[str, Any] |
         if cfg.time_limit and (left := cfg.time_limit - (time.monotonic() - began)) <= 0:
             terminal.say("Stopped at the time limit. The same command carries on from there.")
             return None
-    return train(dataclasses.replace(todo[-1].cfg, time_limit=left), why)
+    return train(dataclasses.replace(todo[-1].cfg, time_limit=left), why, among=todo)

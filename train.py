@@ -1,6 +1,6 @@
 """Train an agent: one loop that acts, reanalyses and learns. session.py puts a log and checkpoints around it."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import stages
 import terminal
 import xtra
 from clock import Clock
-from config import Config
+from config import Config, Names
 from planner import Plan, Planner, choose, snapshot
 from replay import Batch, Replay, join
 from speed import Speed, Weights, tune_process
@@ -194,12 +194,12 @@ def make_optimisers(cfg: Config, speed: Speed, learner: Learner) -> list[optim.O
     return [agent, optim.Adam(learner.decoder.parameters(), 0.002, capturable=speed.captured, **fast)]
 
 
-def train(cfg: Config, why: str = "as asked", typed: Collection[str] = ()) -> dict[str, Any] | None:
-    """Start or continue the run that `cfg` describes. Gives its result, or None at the time limit."""
+def train(cfg: Config, why: str = "as asked", typed: Names = (), among: session.Chain = ()) -> dict[str, Any] | None:
+    """Start or continue `cfg`'s run, which may be `among` XTRA's. Gives its result, or None at the time limit."""
     cfg = stages.resolve(cfg)
     if cfg.xtra and not cfg.pretrained:
         return chain(cfg, why)
-    return session.run(cfg, why, typed, Trainer, evaluation.score)
+    return session.run(cfg, why, typed, Trainer, evaluation.score, among)
 
 
 chain = partial(stages.chain, train=train)

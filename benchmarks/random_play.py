@@ -1,23 +1,19 @@
-"""What random play scores under `small`'s evaluation: the same 32 games, and the same frame cap."""
+"""What random play scores under the standard evaluation: the same 32 games, and the same frame cap."""
 
 import argparse
 import statistics
 
 import measure  # noqa: F401
-import torch
 
 import atari
 import config
 import terminal
+from eval import evaluate
+from speed import Speed
 
 
 def random_scores(cfg: config.Config) -> list[float]:
-    seeds = [cfg.seed_for("evaluation game", i) for i in range(cfg.eval_episodes)]
-    games, finished = atari.Games(cfg, seeds, cfg.eval_max_frames), dict[int, float]()
-    torch.manual_seed(cfg.seed)
-    while len(finished) < len(seeds):
-        finished = games.step(torch.randint(len(games.ids), (len(seeds),))).scores | finished  # only first games count
-    return list(finished.values())
+    return evaluate(cfg, Speed(), None, cfg.eval_max_frames).scores
 
 
 def main() -> None:
@@ -25,7 +21,7 @@ def main() -> None:
     parser.add_argument("games", nargs="+", metavar="GAME")
     with terminal.plain_errors():
         for game in [*map(atari.find_game, parser.parse_args().games)]:
-            scores = random_scores(config.preset("small", game=game))
+            scores = random_scores(config.preset("quick", game=game))
             error = statistics.stdev(scores) / len(scores) ** 0.5
             print(f"{game}: mean {statistics.fmean(scores):.1f}, standard error {error:.1f}", flush=True)
 

@@ -48,7 +48,7 @@ def stop_at(update, monkeypatch):
     """Have the run in the folder `run` reach its time limit there, once."""
     loop = session.loop
 
-    def stopping(trainer, folder, signals, _):
+    def stopping(trainer, folder, signals, *_):
         limited = folder.path.name == "run" and trainer.update < update
         loop(trainer, folder, signals, lambda: limited and trainer.update == update)
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import json
+import re
 import shutil
 import weakref
 from pathlib import Path
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 from no_gpu import OnlyMeta
 from properties import given
 
+import clock
 import config
 import eval as evaluation
 import files
@@ -411,6 +413,39 @@ def test_the_chain_can_be_sliced_and_its_stages_are_shared(tmp_path, monkeypatch
 
 
 CHAIN = ["--game", "Alien", "--xtra", "--sources", "Pong", *FLAGS, "--updates", "4", "--unroll", "1", "--steps", "40"]
+
+
+@pytest.mark.slow
+def test_the_chain_forecasts_its_time_and_disk_space_during_its_first_stage(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def begin(self, phase, seed):  # each piece of work takes a minute
+        self.clock.seconds[phase] += 60
+
+    monkeypatch.setattr(train.Trainer, "begin", begin)
+    monkeypatch.setattr(clock.Clock, "enter", lambda *_: None)
+    sizes = "--updates 60 --snapshots 20 --steps 400 --dataset-steps 600 --sweep-batch 10 --no-task-weights"
+    train.main([*CHAIN, *sizes.split()])
+    first_stage = capsys.readouterr().out.split("Trained for")[0]
+    ((megabytes, minutes),) = re.findall(r"need about (\d+) MB of disk and (\d+) minutes", first_stage.replace(",", ""))
+    spent = sum(RunFolder(path.parent).result()["seconds"] for path in Path("runs").glob("*/result.json"))
+    (source,) = Path("runs").glob("*-source-*")
+    spent -= next(line["seconds"] for line in RunFolder(source).lines() if line["update"] > 4)  # at the second sweep
+    collecting, labelling, second_half_of_batches = 600 / 3, 600 / 10, 60
+    assert int(minutes) == pytest.approx(spent / 60 + collecting + labelling + second_half_of_batches, rel=0.03)
+    assert int(megabytes) == pytest.approx(sum(len(x or "") for x in contents("runs").values()) / 1e6, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    "stage, lead, warned", [(True, 0, True), (True, -1, True), (True, 1, False), (False, 0, False)]
+)
+def test_a_stage_says_if_it_is_no_better_than_random_play(stage, lead, warned, monkeypatch, capsys):
+    cfg = tiny(game="Qbert", as_source=stage)
+    chance = evaluation.evaluate(cfg, Speed(), None, cfg.eval_max_frames)
+    played = chance._replace(scores=[score + lead for score in chance.scores])
+    monkeypatch.setattr(evaluation, "evaluate_all", lambda *_: {"Qbert": played})
+    evaluation.score(cfg, Speed(), None)
+    assert ("no better than random at Qbert" in capsys.readouterr().err) == warned
 
 
 def test_a_new_seed_fine_tunes_after_the_teachers_are_deleted_and_the_runs_renamed(tmp_path, monkeypatch):
