@@ -45,7 +45,8 @@ def publish(run: Path, results: Path) -> None:
     with files.writing(copy.log_file) as file:
         file.writelines(json.dumps(line).encode() + b"\n" for line in lines[:: -max(1, len(lines) // LOG_LINES)][::-1])
     files.write_json(copy.config_file, run_folder.description() | {"out": ""})
-    files.write_json(copy.result_file, run_folder.result() or {})
+    evaluating = run_folder.result_file.stat().st_mtime - run_folder.checkpoint_file.stat().st_mtime  # all between
+    files.write_json(copy.result_file, (run_folder.result() or {}) | {"evaluation_seconds": round(evaluating)})
 
 
 def main() -> None:

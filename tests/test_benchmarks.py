@@ -3,16 +3,21 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import all_games
 import bench
 import bench_checkpoint
 import pytest
 import random_play
+import verdict
 from fakes import Catch, tiny
 
 import clock
 import config
+import files
+import report
+from atari import REFERENCES
 from run_folder import RunFolder
 from speed import Speed
 from train import Trainer
@@ -84,6 +89,34 @@ def test_all_games_publishes_whole_pairs_and_runs_only_what_is_missing(tmp_path,
     assert "2 runs are missing" in command()
     for arm in "tcsr", "efficientzero":
         run, copy = (RunFolder(f"{top}/atari100k/Pong-{arm}-smoke-s0") for top in ("runs", "results"))
-        assert copy.result() == run.result() and copy.result()["method"] == arm and copy.lines() == run.lines()
+        assert copy.result() == run.result() | {"evaluation_seconds": mock.ANY} and copy.lines() == run.lines()
+        assert copy.result()["method"] == arm
     shutil.rmtree("runs")
     assert "0 runs are missing" in command() and not Path("runs").exists()
+
+
+def publish_pairs(folder, gains, seed=0):
+    """Each game at a human-normalised score of its own, and with --tcsr that much more."""
+    for i, (game, gain) in enumerate(zip(report.BENCHMARK, gains, strict=False)):
+        for method, level in ("efficientzero", i / 10), ("tcsr", i / 10 + gain):
+            random, human = REFERENCES[game][:2]
+            result = dict(game=game, method=method, seed=seed, mean=random + level * (human - random), seconds=600)
+            result |= dict(preset="quick", env_steps=100_000, updates=17_000, max_frames=108_000)
+            files.write_json(folder / f"{game}-{method}-{seed}" / "result.json", result)
+
+
+def test_the_verdict_pairs_each_games_arms_and_uses_only_whole_seeds(tmp_path, monkeypatch, capsys):
+    publish_pairs(tmp_path, [0.05] * 26)
+    publish_pairs(tmp_path, [-9] * 3, seed=1)
+    monkeypatch.setattr("sys.argv", ["verdict.py", str(tmp_path), "--pictures", str(tmp_path)])
+    verdict.main()
+    whole, unseen = capsys.readouterr().out.split("tuned on")
+    assert "26 games, 1 seed" in whole and "21 games, 1 seed" in unseen and "wins 26, loses 0 and ties 0" in whole
+    assert "mean with, less without: 0.050 [0.050, 0.050]" in whole and "without 10.0 (10.0 to 10.0)" in whole
+    assert {path.name for path in tmp_path.glob("*.png")} == {"benchmark.png", "gains.png"}
+
+
+def test_with_one_seed_the_verdicts_interval_is_the_binomials(tmp_path):
+    publish_pairs(tmp_path, [0.01, -0.01] * 13)
+    chance = verdict.over_games(report.improvement, verdict.normalised(verdict.read(tmp_path)))
+    assert chance == pytest.approx({"value": 13 / 26, "low": 8 / 26, "high": 18 / 26})
