@@ -3,8 +3,7 @@
 import difflib
 import re
 import zlib
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -86,7 +85,6 @@ def spelling(text: str) -> str:
 
 
 def find_game(text: str) -> str:
-    """The game's own name, such as `MsPacman`."""
     if not (name := NAMES.get(spelling(text))):
         nearest = difflib.get_close_matches(spelling(text), NAMES, n=1, cutoff=0)[0]
         hint = f". For a Gymnasium environment, use --env {text.strip()}" * bool(re.search(r"-v\d+\s*$|:", text))
@@ -107,14 +105,13 @@ class Step(NamedTuple):
     scores: dict[int, float]  # environment: the score of the whole game that it has just finished
 
 
-def action_name(id: int) -> str:
-    return Action(id).name.lower()
+def action_name(id: int, env: str = "") -> str:
+    return f"action {id}" if env else Action(id).name.lower()  # those of a Gymnasium `env` have no names
 
 
 def screen_size(game: str) -> tuple[int, int]:
-    """The height and width of the game's own picture."""
     console = ALEInterface()
-    console.loadROM(Path(str(roms.get_rom_path(ROMS[game]))))
+    console.loadROM(cast(Any, roms.get_rom_path(ROMS[game])))
     return console.getScreenDims()
 
 

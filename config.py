@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import zlib
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -142,8 +141,8 @@ class Config:
     simulations: int = searching(50, "simulations per search", (1, 500))
     discount: float = searching(0.997**4, "discount per agent step", (0, 1))
     noise_concentration: float = searching(0.3, "of the root's Dirichlet noise", (0.01, 100),
-                                           needs="noise_share", unless="teachers")
-    noise_share: float = searching(0.25, "share of that noise in the root's prior", (0, 1), unless="teachers")
+                                           needs="noise_share", unless="teachers gumbel")
+    noise_share: float = searching(0.25, "share of that noise in the root's prior", (0, 1), unless="teachers gumbel")
 
     random_share: float = replaying(0.02, "share of the steps played before learning", (0, 1), unless="offline")
     collect_share: float = replaying(5 / 6, "share of the updates during which steps are collected", (0.01, 1))
@@ -186,6 +185,9 @@ class Config:
     batch_norm_share: float = learning(1.0, "share of the updates after which the model's BN is frozen", (0.01, 1))
     head_block: bool = network(True, "a residual block before the value and policy heads")
     anneal: bool = learning(False, "lower the learning rate in a line over the second half, not in one drop")
+    gumbel: bool = searching(False, "Gumbel search in place of pUCT: it needs far fewer simulations")
+    considered: int = searching(4, "actions that it considers at the root", (1, 256), needs="gumbel")
+    gumbel_scale: float = searching(0.05, "how far it lets q move the policy", (0, 10), needs="gumbel")
     # New settings go here, last: a Config can be made by position.
     # fmt: on
 
@@ -200,7 +202,7 @@ class Config:
         for name, needed in NEEDS.items():
             if getattr(self, name) != FIELDS[name].default and not getattr(self, needed):
                 raise UserError(f"{flag(name)} is only for use with {flag(needed)}")
-        if os.path.isabs(self.experiment) or ".." in self.experiment.strip().split("/"):
+        if self.experiment.startswith("/") or ".." in self.experiment.strip().split("/"):
             raise UserError(f"--experiment names a folder inside runs/, and cannot be {self.experiment!r}: use --out")
         if self.xtra + self.as_source + bool(self.offline) > 1:
             raise UserError("--xtra, --as-source and --offline are different stages: choose one")
@@ -228,7 +230,6 @@ class Config:
 
     @property
     def inputs(self) -> list[str]:
-        """The datasets and runs that it reads."""
         return [path for path in (*self.offline, *self.teachers, self.pretrained, self.start_from) if path]
 
     @property
@@ -342,7 +343,6 @@ FRAME_SETTINGS = affecting("frames")
 
 
 def why_idle(cfg: Config, name: str) -> str:
-    """The reason, if there is one, that a setting has no effect on this run."""
     needs, unless = FIELDS[name].metadata["needs"], FIELDS[name].metadata["unless"]
     if needs and not any(getattr(cfg, other) for other in needs):
         return "without " + " or ".join(map(flag, needs))
@@ -360,7 +360,6 @@ def unusual(cfg: Config) -> dict[str, Any]:
 
 
 def differences(there: Any, here: Config, names: Iterable[str]) -> str:
-    """How two sets of settings differ in `names`, in words."""
     pairs = [(flag(name), getattr(there, name), getattr(here, name)) for name in names]
     pairs = [(name, a, b) for name, a, b in pairs if (set(a) != set(b) if isinstance(a, tuple) else a != b)]
     return "; ".join(f"{name} is {in_words(a)} there, not {in_words(b)}" for name, a, b in pairs)
@@ -379,7 +378,6 @@ def as_typed(name: str, value: Any) -> str:
 
 
 def with_paths(cfg: Config, change: Callable[[str], str]) -> Config:
-    """The settings with `change` made to every path that the run reads from."""
     offline, teachers = tuple(map(change, cfg.offline)), tuple(map(change, cfg.teachers))
     pretrained, start_from = (path and change(path) for path in (cfg.pretrained, cfg.start_from))
     return dataclasses.replace(cfg, offline=offline, teachers=teachers, pretrained=pretrained, start_from=start_from)

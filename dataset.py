@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import atari
 import files
@@ -40,7 +39,7 @@ class Dataset:
             if files.checksum(shard_file(self.path, shard)) != checksum:
                 raise UserError(f"{shard_file(self.path, shard)} is damaged: it is cut off, or has changed")
 
-    def read(self, shard: int) -> dict[str, Tensor]:
+    def read(self, shard: int) -> dict[str, torch.Tensor]:
         return files.read_arrays(shard_file(self.path, shard))
 
 

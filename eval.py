@@ -1,7 +1,6 @@
 """Play trained agents: for their scores beside the published ones, for pictures, or for a dataset."""
 
 import dataclasses
-import math
 import os
 import statistics
 from collections.abc import Sequence
@@ -44,7 +43,7 @@ def evaluate(cfg: Config, speed: Speed, model: Model | None, max_frames: int, st
     legal, finished = playing[groups[0]].legal, dict[int, tuple[float, bool]]()
     torch.manual_seed(cfg.seed_for("evaluation"))
     layout = "evaluating |{bar:8}| step {n} of at most {total}, {elapsed} | {desc}"
-    with terminal.bar(math.ceil(max_frames / (1 if cfg.env else atari.FRAME_SKIP)), layout, leave=False) as bar:
+    with terminal.bar(len(range(0, max_frames, 1 if cfg.env else atari.FRAME_SKIP)), layout, leave=False) as bar:
         while rows := [env for group in playing for env in group]:
             if stop:
                 raise KeyboardInterrupt
@@ -65,7 +64,6 @@ def evaluate(cfg: Config, speed: Speed, model: Model | None, max_frames: int, st
 
 
 def evaluate_all(cfg: Config, speed: Speed, model: Model, cap: int, stop: Sequence[int] = ()) -> dict[str, Evaluation]:
-    """`evaluate` on each of the run's games: a student has several."""
     return {game: evaluate(dataclasses.replace(cfg, game=game), speed, model, cap, stop) for game in cfg.games}
 
 
@@ -78,7 +76,6 @@ def summarise(played: dict[str, Evaluation]) -> dict[str, Any]:
 
 
 def describe(game: str, played: Evaluation) -> str:
-    """The scores, and a table of their mean beside the published ones."""
     rows: dict[str, float | None] = {"this agent": played.mean}
     if reference := atari.REFERENCES.get(game):
         names = "random play", "human", "EfficientZero, published", "TCSR, published"
@@ -99,7 +96,6 @@ def describe(game: str, played: Evaluation) -> str:
 
 
 def score(cfg: Config, speed: Speed, model: Model) -> tuple[dict[str, Any], str]:
-    """The final evaluation, for result.json and in words."""
     played = evaluate_all(cfg, speed, model, cfg.eval_max_frames)
     for game, each in played.items() if cfg.as_source or cfg.offline else []:  # XTRA's next stage will build on it
         if each.mean <= (chance := evaluate(dataclasses.replace(cfg, game=game), speed, None, each.max_frames).mean):

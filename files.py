@@ -72,7 +72,6 @@ def checksum(path: Path) -> int:
 
 
 def read_description(path: Path, kind: str, newest: int) -> dict[str, Any]:
-    """The JSON file that makes its folder a run or a dataset, if its format is not past the `newest`."""
     if not path.exists():
         problem = f"it has no {path.name}" if path.parent.is_dir() else "there is no such folder"
         raise UserError(f"{path.parent} is not a {kind}: {problem}")

@@ -55,7 +55,6 @@ class Parser(argparse.ArgumentParser):
             add(metavar=kind, type=functools.partial(read, field, name))
 
     def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
-        """A line of an @FILE is read as a shell would read it."""
         return shlex.split(arg_line.lstrip("\ufeff").removesuffix("\\"), comments=True)
 
     def given(self, argv: list[str] | None) -> dict[str, Any]:
@@ -94,15 +93,12 @@ def training_parser(preset: str) -> Parser:
 
 
 def preset_for(given: dict[str, Any], device: str) -> tuple[str, str]:
-    """The preset that goes with the flags `given`, and why."""
-    on_a_cpu = "small", "on a CPU (--preset quick is faster)"
-    name, where = ("paper", "on a GPU") if given.get("device", device) == "cuda" else on_a_cpu
-    name, where = ("gym", "with --env") if "env" in given else (name, where)
+    name = "gym" if "env" in given else "paper" if given.get("device", device) == "cuda" else "small"
+    where = {"gym": "with --env", "paper": "on a GPU", "small": "on a CPU (--preset quick is faster)"}[name]
     return (given["preset"], "as asked") if "preset" in given else (name, f"the default {where}")
 
 
 def parse(argv: list[str] | None, device: str = "cpu") -> dict[str, Any]:
-    """The settings given to `train.py`, on a machine where `device` is the default."""
     given = training_parser(preset_for({}, device)[0]).given(argv)
     if "help" in given:
         parser = training_parser(preset_for(given, device)[0])

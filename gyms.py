@@ -1,16 +1,13 @@
 """Any Gymnasium environment with discrete actions, made to look like atari.py's games. `start` starts either."""
 
 import dataclasses
-import os
 import sys
 import zlib
-from functools import partial
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from torch import Tensor
 
 import atari
 from config import Config, UserError
@@ -32,7 +29,7 @@ def make(name: str, **options: Any) -> gym.Env[Any, Any]:
 
 def fit(cfg: Config) -> Config:
     """Fill in what follows from `cfg.env`. Only this imports the module that it may name, which no run keeps."""
-    sys.path.append(os.getcwd())  # last, so that no file there stands in for one of ours
+    sys.path.append("")  # the current folder: last, so that no file there stands in for one of ours
     with make(cfg.env.strip()) as env:
         space, name = env.observation_space, cfg.env.strip().rpartition(":")[2]
     cfg = dataclasses.replace(cfg, env=name, game=name.replace("/", "_"))
@@ -74,8 +71,8 @@ class Games:
     def __init__(self, cfg: Config, seeds: list[int], max_frames: int, screen: Any = None) -> None:
         def one() -> gym.Env[Any, Any]:
             env = make(cfg.env.rpartition(":")[2], **({"render_mode": "rgb_array"} if screen else {}))
-            frames = gym.spaces.Box(-np.inf, np.inf, cfg.frame_shape)
-            env = gym.wrappers.TransformObservation(env, partial(frame, cfg, env.observation_space), frames)
+            space, frames = env.observation_space, gym.spaces.Box(-np.inf, np.inf, cfg.frame_shape)
+            env = gym.wrappers.TransformObservation(env, lambda seen: frame(cfg, space, seen), frames)
             return gym.wrappers.TimeLimit(env, max_frames)
 
         self.game, self.dtype = cfg.game, torch.float32 if cfg.features else torch.uint8
@@ -85,7 +82,7 @@ class Games:
         frames, self.score = self.emulator.reset(seed=[*seeds])[0], np.zeros(len(seeds))
         self.first_frame, self.checksum = torch.tensor(frames, dtype=self.dtype), zlib.crc32(frames)
 
-    def step(self, action: Tensor) -> atari.Step:
+    def step(self, action: torch.Tensor) -> atari.Step:
         frames, reward, over, cut, _ = self.emulator.step(np.array(self.ids)[action.tolist()])
         if not np.isfinite(reward).all():
             raise UserError(f"{self.game} gave a reward that is NaN or infinite")

@@ -26,6 +26,7 @@ Model = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor, Tensor,
 C_1, C_2 = 1.25, 19652  # pUCT's constants (MuZero's appendix B): how much to explore, and how slowly that grows
 LEAST_RANGE = 0.01  # of q when it is rescaled, so that tiny differences stay tiny
 TIED = 1e-6  # scores this close are equally good
+C_VISIT = 50  # Gumbel search trusts q more as the visits grow, from this much
 
 
 class Tree(NamedTuple):
@@ -59,6 +60,7 @@ def search(
     *, simulations: int, discount: float, horizon: int,
     legal: Tensor | None = None, noise: Tensor | None = None, noise_share: float = 0.25, ties: Tensor | None = None,
     kernel: bool | None = None, peek: bool | None = None, compile: Callable[[Any], Any] = lambda function: function,
+    gumbel: Gumbel | None = None, value: Tensor | float = 0,
 ) -> Tree:  # fmt: skip
     """Grow one tree from each root, given as `latent` [B, ...], zeroed `memory` [B, M] and `logits` [B, A].
 
@@ -72,6 +74,7 @@ def search(
     kernel   Use the Triton kernel. By default it is used on CUDA.
     peek     Let the plain search read how deep its trees are. By default it does on a CPU, where reading is free.
     compile  Is applied to `expand`, which holds the model and all the small operations around it.
+    gumbel   Choose actions by Gumbel search, not by pUCT. It needs the roots' own `value` [B], and no `noise`.
     """
     (B, A), N, device = logits.shape, simulations + 1, logits.device
     legal = torch.ones(B, A, dtype=torch.bool, device=device) if legal is None else legal
@@ -79,14 +82,14 @@ def search(
     advance, grow = advance_kernel if kernel else functools.partial(advance_plain, peek=peek), compile(expand)
 
     tree = plant(N, legal.T.contiguous(), ties)
-    tree.prior[0] = prior(logits, tree.legal, noise, noise_share)
+    tree.prior[0], tree.value[0] = prior(logits, tree.legal, noise, noise_share), value
     latents, memories = latent.new_empty(N, *latent.shape), memory.new_empty(N, *memory.shape)
     latents[0], memories[0] = latent, memory
     with torch.inference_mode() if peek and grow is expand else contextlib.nullcontext():  # less overhead
-        advance(tree, 0, discount, horizon)  # backing up the root's value of 0 gives it its first visit
+        advance(tree, 0, discount, horizon, gumbel=gumbel)  # this backup gives the root its first visit
         for node, index in enumerate(torch.arange(1, N, device=device)[:, None], 1):
             grow(model, tree, latents, memories, index, horizon)
-            advance(tree, node, discount, horizon)
+            advance(tree, node, discount, horizon, gumbel=gumbel)
     return tree
 
 
@@ -114,7 +117,6 @@ def prior(logits: Tensor, legal: Tensor, noise: Tensor | None = None, noise_shar
 
 
 def plant(N: int, legal: Tensor, ties: Tensor | None) -> Tree:
-    """Empty trees with room for N nodes."""
     A, B = legal.shape
     floats = functools.partial(torch.zeros, dtype=torch.float32, device=legal.device)
     integers = functools.partial(torch.zeros, dtype=torch.int64, device=legal.device)
@@ -128,12 +130,13 @@ def plant(N: int, legal: Tensor, ties: Tensor | None) -> Tree:
 # has arrived stands still. Only the device knows how long that is: without peeking, it is the longest possible.
 
 
-def advance_plain(tree: Tree, leaf: int, discount: float, horizon: int, peek: bool = False) -> None:
+def advance_plain(tree: Tree, leaf: int, discount: float, horizon: int, peek: bool = False, gumbel: Any = None) -> None:
     """End the simulation that made `leaf`, and begin the next by finding where node `leaf + 1` goes."""
     steps = int(tree.depth.max()) if peek else leaf
     back_up(tree, leaf, discount, horizon, steps)
     if leaf + 1 < len(tree.parent):
-        descend(tree, leaf + 1, best_actions(tree, leaf + 1, discount, steps), steps)
+        best = gumbel.actions(tree, leaf + 1, discount) if gumbel else best_actions(tree, leaf + 1, discount, steps)
+        descend(tree, leaf + 1, best, steps)
 
 
 def back_up(tree: Tree, leaf: int, discount: float, horizon: int, steps: int | None = None) -> None:
@@ -153,22 +156,23 @@ def back_up(tree: Tree, leaf: int, discount: float, horizon: int, steps: int | N
     tree.visits.scatter_add_(0, path, climbing)
 
 
+def edges(tree: Tree, size: int, discount: float) -> tuple[Tensor, ...]:
+    """The q [size, B] into each node. Then of its own edges [size, A, B], 1, visits and q: all 0 while unvisited."""
+    visits, child, visited = tree.visits[:size], tree.child[:size], tree.child[:size].sign().float()
+    q = tree.reward[:size] + discount * tree.value_sum[:size] / visits
+    return q, visited, *(x.gather(0, child.flatten(0, 1)).view_as(child).mul_(visited) for x in (visits, q))
+
+
 def best_actions(tree: Tree, size: int, discount: float, steps: int | None = None) -> Tensor:
     """The action that pUCT picks at each of the `size` nodes there are: [size, B]."""
-    visits, child, prior = tree.visits[:size], tree.child[:size], tree.prior[:size]
-    q = tree.reward[:size] + discount * tree.value_sum[:size] / visits  # [size, B] of the edge into each node
-
-    # Each edge's visits and q. Both are 0 while it is unvisited.
-    visited = child.sign().float()  # [size, A, B]
-    edge_visits = visits.gather(0, child.flatten(0, 1)).view_as(child).mul_(visited)
-    edge_q = q.gather(0, child.flatten(0, 1)).view_as(child).mul_(visited)
+    q, visited, edge_visits, edge_q = edges(tree, size, discount)
     stand_in = stand_in_values(tree.parent[:size], edge_q.sum(1), visited.sum(1), steps or size - 1)
     worth = rescale(edge_q.addcmul_(stand_in[:, None], 1 - visited), q[1:])
 
-    n = visits[:, None] - 1  # the visits that each node has passed on
+    n = tree.visits[:size, None] - 1  # the visits that each node has passed on
     exploration = n.sqrt() * (C_1 + ((n + (C_2 + 1)) / C_2).log())
-    allowed = prior.sign()  # 1 or 0, and no score is below 0
-    score = worth.addcdiv_(prior * exploration, edge_visits.add_(1)).mul_(allowed)
+    allowed = tree.prior[:size].sign()  # 1 or 0, and no score is below 0
+    score = worth.addcdiv_(tree.prior[:size] * exploration, edge_visits.add_(1)).mul_(allowed)
     best = score.ge_(score.amax(1, keepdim=True) - TIED).mul_(allowed)
     return best.addcmul_(best, tree.ties[:size]).max(1).indices
 
@@ -207,17 +211,18 @@ def descend(tree: Tree, new: int, best: Tensor, steps: int | None = None) -> Non
 # Here a program owns a block of trees, touches only their paths, and is one launch per simulation.
 
 
-def advance_kernel(tree: Tree, leaf: int, discount: float, horizon: int) -> None:
+def advance_kernel(tree: Tree, leaf: int, discount: float, horizon: int, gumbel: Any = None) -> None:
     """`advance_plain` in one launch."""
     N, A, B = tree.child.shape
     block = 8 if tree.child.is_cuda else 256  # a GPU wants many programs; the interpreter runs them one by one
     sizes = N, A, triton.next_power_of_2(N), triton.next_power_of_2(A), block
-    jitted()[(triton.cdiv(B, block),)](*tree, leaf, discount, horizon, B, *sizes, num_warps=1)
+    rule = (jitted(_gumbel_scores), halving(gumbel.considered, N, tree.child.device), (*gumbel,)) if gumbel else ()
+    jitted()[(triton.cdiv(B, block),)](*tree, leaf, discount, horizon, B, *sizes, *rule, num_warps=1)
 
 
 @functools.cache
-def jitted() -> Any:
-    return triton.jit(_advance, do_not_specialize=["leaf", "horizon", "B"])
+def jitted(function: Any = None) -> Any:
+    return triton.jit(function or _advance, do_not_specialize=["leaf", "horizon", "B"])
 
 
 def _advance(
@@ -226,6 +231,7 @@ def _advance(
     prior: tl.tensor, ties: tl.tensor, legal: tl.tensor,
     leaf: tl.tensor, discount: tl.tensor, horizon: tl.tensor, B: tl.tensor,  # numbers that may change with each launch
     N: tl.constexpr, A: tl.constexpr, PADDED_N: tl.constexpr, PADDED_A: tl.constexpr, BLOCK: tl.constexpr,  # sizes
+    GUMBEL: tl.constexpr = None, schedule: tl.tensor = None, settings: tl.tuple = None,  # not for pUCT
     C_1: tl.constexpr = C_1, C_2: tl.constexpr = C_2,  # a kernel cannot read Python's globals
     LEAST_RANGE: tl.constexpr = LEAST_RANGE, TIED: tl.constexpr = TIED,
 ) -> None:  # fmt: skip
@@ -280,8 +286,12 @@ def _advance(
         exploration = tl.sqrt(n) * (C_1 + tl.log((n + (C_2 + 1)) / C_2))
         score = probability * exploration[:, None] / (child_visits + 1)
         score = tl.where(live, score + tl.minimum(tl.maximum(worth, 0.0), 1.0), -float("inf"))
+        draw = tl.load(ties + edge, live, 0.0)
+        if GUMBEL is not None:
+            v, due = tl.load(value + node * B + trees, walking, 0.0), schedule + leaf * settings[0]
+            score = GUMBEL(node[:, None] == 0, v, probability, child_visits, child_q, draw, actions < A, due, settings)
         best = live & (score >= tl.max(score, 1)[:, None] - TIED)
-        pick = tl.argmax(tl.where(best, tl.load(ties + edge, live, 0.0) + 1, 0.0), 1)
+        pick = tl.argmax(tl.where(best, draw + 1, 0.0), 1)
 
         onward = tl.sum(tl.where(actions == pick[:, None], children, 0), 1)
         chosen = tl.where(walking, pick, chosen)
@@ -294,3 +304,59 @@ def _advance(
     tl.store(action + new, chosen, growing)
     tl.store(depth + new, tl.load(depth + node * B + trees, growing, 0) + 1, growing)
     tl.store(child + (node * A + chosen) * B + trees, leaf + 1, growing)
+
+
+class Gumbel(NamedTuple):
+    """In place of pUCT (Danihelka et al., 2022). Its policy is made from q, not visits, so it needs few simulations."""
+
+    considered: int = 4  # actions at the root, drawn from the prior without replacement
+    scale: float = 0.1  # of q against the logits
+    floor: float = 1e-8  # the least range of q when it is rescaled
+    noise: float = 1.0  # scales the Gumbel draw, which is made from the root's `ties`
+
+    def improve(self, tree: Tree, size: int, discount: float) -> tuple[Tensor, Tensor]:
+        """The logits of each node's improved policy, and its edges' visits: both [size, A, B]."""
+        (_, visited, N, q), P = edges(tree, size, discount), tree.prior[:size]
+        total, mean = N.sum(1), (P * q).sum(1) / (P * visited).sum(1).clamp(min=1e-30)
+        q.addcmul_(((tree.value[:size] + total * mean) / (1 + total))[:, None], 1 - visited)  # of unvisited edges
+        weight = self.scale * (C_VISIT + N.amax(1)) / (q.amax(1) - q.amin(1)).clamp(min=self.floor)
+        return P.log() + weight[:, None] * (q - q.amin(1, keepdim=True)), N
+
+    def actions(self, tree: Tree, size: int, discount: float) -> Tensor:
+        """As `best_actions`: the root halves, and other nodes keep their visits in step with the improved policy."""
+        (logits, N), allowed = self.improve(tree, size, discount), tree.prior[:size] != 0
+        due = halving(self.considered, len(tree.parent), N.device)[size - 1]
+        ready = N[0] == due[allowed[0].sum(0).clamp(max=self.considered) - 1]
+        score = torch.where(allowed, logits.softmax(1) - N / (1 + N.sum(1, keepdim=True)), -torch.inf)
+        score[0] = torch.where(ready, logits[0] - self.noise * (-tree.ties[0].clamp(1e-20).log()).log(), -torch.inf)
+        return ((score >= score.amax(1, keepdim=True) - TIED) * (tree.ties[:size] + 1)).max(1).indices
+
+
+@functools.cache  # a CUDA graph cannot copy from the host
+def halving(considered: int, N: int, device: torch.device) -> Tensor:
+    """The visits [N, considered] that the root's next action must already have, if there are 1, 2... to consider."""
+    columns = [[-1] for _ in range(considered)]
+    for m, due in enumerate(columns, 1):
+        left, phases = m, max(1, (m - 1).bit_length())
+        while len(due) < N:  # each phase shares its simulations among the actions left, and keeps the better half
+            for _ in range(max(1, (N - 1) // (phases * left))):
+                due += [due[-1] + 1] * left
+            left = min(m, max(2, left // 2))
+    return torch.tensor([[*due[1:N], due[N - 1] + 1] for due in columns], device=device).T.contiguous()
+
+
+def _gumbel_scores(
+    root: tl.tensor, v: tl.tensor, P: tl.tensor, N: tl.tensor, q: tl.tensor, draw: tl.tensor, real: tl.tensor,
+    due: tl.tensor, settings: tl.tuple, C_VISIT: tl.constexpr = C_VISIT,
+) -> tl.tensor:  # fmt: skip
+    """The scores of `Gumbel.actions` in the kernel, at one node of each tree: [BLOCK, A]."""
+    considered, scale, floor, noise = settings
+    total, mean = tl.sum(N, 1), tl.sum(P * q, 1) / tl.maximum(tl.sum(tl.where(N > 0, P, 0.0), 1), 1e-30)
+    q = tl.where(N > 0, q, ((v + total * mean) / (1 + total))[:, None])
+    low, high = tl.min(tl.where(real, q, float("inf")), 1), tl.max(tl.where(real, q, -float("inf")), 1)
+    weight = scale * (C_VISIT + tl.max(N, 1)) / tl.maximum(high - low, floor)
+    logits = tl.where(P != 0, tl.log(tl.maximum(P, 1e-30)) + weight[:, None] * (q - low[:, None]), -1e30)
+    odds, count = tl.exp(logits - tl.max(logits, 1)[:, None]), tl.sum((P != 0).to(tl.int32), 1)
+    score = tl.where(P != 0, odds / tl.sum(odds, 1)[:, None] - N / (1 + total)[:, None], -1e30)
+    ready = tl.load(due + tl.minimum(count, considered) - 1, count > 0)[:, None] == N
+    return tl.where(root, tl.where(ready, logits - noise * tl.log(-tl.log(tl.maximum(draw, 1e-20))), -1e30), score)

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-import atari
 import gyms
 import plots
 import terminal
+from atari import FRAME_SKIP, Step, action_name, screen_size
 from config import Config, UserError
 from files import writing
 from mcts_kernel import Tree
@@ -34,17 +34,14 @@ class Agent(NamedTuple):
 
 
 class Moment(NamedTuple):
-    """One step of a game: what the agent saw, how it searched, and what came of it."""
-
     observation: Tensor  # [1, C, H, W]
     tree: Tree  # of one tree, on the CPU
     ids: list[int]  # ALE's, of all the actions
     id: int  # of the action taken
-    step: atari.Step
+    step: Step
 
 
 def draw(wanted: dict[str, str], agents: list[Agent], at: int) -> None:
-    """Write each kind of picture in `wanted` to its file, once it is clear that all of them can be made."""
     paths = {kind: plots.check_file(file, ["gif"] if kind == "video" else None) for kind, file in wanted.items()}
     if not 0 <= at <= LONGEST:
         raise UserError(f"--at must be from 0 to {LONGEST:,}, not {at}")
@@ -74,7 +71,6 @@ def console(cfg: Config, seed_from: Config, screen: tuple[int, int] | None = Non
 
 
 def play(agent: Agent, games: Any = None) -> Iterator[Moment]:
-    """Play as in an evaluation, without end."""
     cfg, speed = agent.cfg, Speed.choose(agent.cfg)
     games, model = games or console(cfg, cfg), speed.place(agent.learner.model, cfg.device)
     planner, frames = Planner(cfg, speed, model, explore=False), [games.first_frame] * cfg.stack
@@ -82,14 +78,10 @@ def play(agent: Agent, games: Any = None) -> Iterator[Moment]:
     while True:
         observation = torch.cat(frames, 1)
         tree, _ = planner.search(observation.to(cfg.device), games.legal, *planner.draw(1))
-        action = choose(tree.root_visits)
+        action = choose(planner.policy(tree))
         step = games.step(action)
         yield Moment(observation, Tree(*(array.cpu() for array in tree)), games.ids, games.ids[int(action)], step)
         frames = [*frames[1:], step.frame]
-
-
-def named(cfg: Config, action: int) -> str:
-    return f"action {action}" if cfg.env else atari.action_name(action)
 
 
 def as_image(frame: Tensor) -> Tensor:
@@ -123,7 +115,7 @@ def dream(agents: list[Agent], moments: list[Moment]) -> Figure:
         for axes, frame in zip(row, frames, strict=True):
             axes.imshow(as_image(frame), cmap="gray", vmin=0, vmax=brightest)
             axes.set(xticks=[], yticks=[])
-    actions = ["seen", *(f"+{k + 1}: {named(player, moment.id)}" for k, moment in enumerate(shown[:-1]))]
+    actions = ["seen", *(f"+{k}: {action_name(moment.id, player.env)}" for k, moment in enumerate(shown[:-1], 1))]
     for axes, title in zip(figure.axes, actions, strict=False):
         axes.set_title(title, fontsize=9)
     return figure
@@ -155,7 +147,7 @@ def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
         text = f"root\nN {visits}\nV {tree.value_sum[0] / visits:.2f}"
         if node:
             right.plot([x - 1, x], [height[parent], y], color=colour, linewidth=0.7 + 6 * visits / cfg.simulations)
-            text = f"{named(cfg, moment.ids[action])}\nN {visits}  P {tree.prior[parent, action]:.2f}"
+            text = f"{action_name(moment.ids[action], cfg.env)}\nN {visits}  P {tree.prior[parent, action]:.2f}"
             text += f"\nV {tree.value_sum[node] / visits:.2f}  r {tree.reward[node]:z.2f}"
         box = {"boxstyle": "round", "facecolor": "white", "edgecolor": colour, "linewidth": 1 + (node in line)}
         right.text(x, y, text, fontsize=8, ha="center", va="center", bbox=box)
@@ -166,7 +158,6 @@ def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
 
 
 def rendered(games: Any) -> Image.Image:
-    """The environment's own picture, as high as Atari's."""
     try:
         picture = Image.fromarray(games.emulator.render()[0])
     except Exception as error:  # it may lack a package, a display or any way to draw
@@ -178,9 +169,9 @@ def video(agent: Agent, path: Path) -> None:
     """One game at its own size and speed, with the root's visits and value beside it."""
     cfg, pictures, score = agent.cfg, [], 0.0
     # An environment draws itself. Atari's frames are shrunk, so a second console shows the game at full size.
-    twin = console(cfg, cfg, (0, 0) if cfg.env else atari.screen_size(cfg.game))
+    twin = console(cfg, cfg, (0, 0) if cfg.env else screen_size(cfg.game))
     screen = rendered(twin) if cfg.env else Image.fromarray(as_image(twin.first_frame[0]).numpy())
-    (width, height), steps = screen.size, min(cfg.eval_max_frames // (1 if cfg.env else atari.FRAME_SKIP), LONGEST)
+    (width, height), steps = screen.size, min(cfg.eval_max_frames // (1 if cfg.env else FRAME_SKIP), LONGEST)
     moments = itertools.islice(play(agent, twin if cfg.env else None), steps)
     for moment in terminal.bar(steps, "filming: step {n} of at most {total}", iterable=moments, leave=False):
         picture = Image.new("RGB", (width + 150, height), "#212529")
@@ -190,7 +181,7 @@ def video(agent: Agent, path: Path) -> None:
         pen.text((width + 6, 4), f"score {score:.0f}    value {moment.tree.root_value.item():z.2f}")
         for i, id in enumerate(twin.minimal):
             share, top = moment.tree.root_visits[0, twin.ids.index(id)].item() / cfg.simulations, 22 + i * row
-            pen.text((width + 6, top - 2), named(cfg, id))
+            pen.text((width + 6, top - 2), action_name(id, cfg.env))
             pen.rectangle((width + 86, top, width + 86 + 60 * share, top + 7), CHOSEN if id == moment.id else OTHER)
         pictures.append(picture.quantize())
         score += moment.step.reward.item()

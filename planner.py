@@ -8,14 +8,14 @@ from torch import Tensor
 import gyms
 import mcts_kernel
 from config import Config
-from mcts_kernel import Tree
+from mcts_kernel import Gumbel, Tree
 from run_folder import load_run
 from speed import Speed, Weights, load
 from tcsr import Model
 
 
 class Plan(NamedTuple):
-    policy: Tensor  # [B, A] each action's share of the root's visits
+    policy: Tensor  # [B, A] each action's share of the root's visits, or Gumbel search's improved policy
     value: Tensor  # [B] the network's or the search's, as `value_target` says
     depth: Tensor  # [B] of the tree's deepest node
 
@@ -40,6 +40,7 @@ class Planner:
     def __init__(self, cfg: Config, speed: Speed, model: Model, explore: bool = True) -> None:
         self.cfg, self.speed = cfg, speed
         self.noise_share = cfg.noise_share if explore else 0.0
+        self.gumbel = Gumbel(cfg.considered, cfg.gumbel_scale, floor=0.1, noise=float(explore)) if cfg.gumbel else None
         self.model = speed.freeze(model)
         self.observe, self.imagine = speed.compile(self.model.observe), self.model.imagine  # the search compiles that
         self.fast_plan = speed.capture(self.plan)
@@ -66,7 +67,12 @@ class Planner:
     def plan(self, observation: Tensor, legal: Tensor, noise: Tensor, ties: Tensor) -> Plan:
         tree, value = self.search(observation, legal, noise, ties)
         value = tree.root_value if self.cfg.value_target == "search" else value
-        return Plan(tree.root_visits / self.cfg.simulations, value, tree.depth.amax(0).float())
+        return Plan(self.policy(tree), value, tree.depth.amax(0).float())
+
+    def policy(self, tree: Tree) -> Tensor:
+        if self.gumbel:
+            return self.gumbel.improve(tree, len(tree.parent), self.cfg.discount)[0][0].T.softmax(1)
+        return tree.root_visits / self.cfg.simulations
 
     @torch.no_grad()
     def search(self, observation: Tensor, legal: Tensor, noise: Tensor, ties: Tensor) -> tuple[Tree, Tensor]:
@@ -75,6 +81,7 @@ class Planner:
         latent, memory, value, logits = self.observe(observation)
         rules: dict[str, Any] = dict(simulations=cfg.simulations, discount=cfg.discount, horizon=cfg.horizon)
         rules |= dict(legal=legal.expand_as(logits), noise=noise, noise_share=self.noise_share, ties=ties)
+        rules |= dict(gumbel=self.gumbel, value=value, noise=None) if self.gumbel else {}
         rules |= dict(kernel=speed.kernel, compile=speed.compile, peek=cfg.device == "cpu" and not speed.captured)
         return mcts_kernel.search(self.imagine, latent, memory, logits, **rules), value
 

@@ -109,7 +109,6 @@ def sources(log: Log) -> list[str]:
 
 
 def finish(axes: Axes, title: str, quantity: str, along: str = "update") -> None:
-    """Label a panel of curves: one entry in the legend for each name."""
     axes.set(title=title, xlabel=along, ylabel=quantity)
     axes.locator_params("x", nbins=5)  # more would run into each other
     lines = {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}

@@ -8,13 +8,11 @@ Axes: B samples, K unrolled steps, J steps looked ahead, A actions, C channels, 
 """
 
 import functools
-import math
 import os
 
 import torch
 from torch import Tensor
 
-from atari import Step
 from config import Config, UserError
 
 Batch = dict[str, Tensor]
@@ -23,18 +21,16 @@ PER_SAMPLE = "position", "frames", "weight", "task_weight"  # in a batch's other
 
 def check_fits(cfg: Config, steps: int, remedy: str) -> None:
     """Refuse a replay that is larger than the device's memory, before anything is spent on it."""
-    needed = steps * math.prod(cfg.frame_shape) * (4 if cfg.features else 1)
-    if cfg.device == "cuda":
-        available = torch.cuda.mem_get_info()[0]
-    else:
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    needed = steps * torch.Size(cfg.frame_shape).numel() * (4 if cfg.features else 1)
+    ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = torch.cuda.mem_get_info()[0] if cfg.device == "cuda" else ram
     if needed > available:
         sizes = f"needs {needed / 1e9:,.1f} GB of memory and the {cfg.device} has {available / 1e9:,.1f} GB"
         raise UserError(f"the replay {sizes}: lower {remedy} or --frame-size")
 
 
 class Replay:
-    """One game's experience. Without `first_frames` it is offline, and is filled by `put`, not by `record`."""
+    """One game's experience. Without `first_frames` it is offline, and is filled by `put`, not by `add`."""
 
     def __init__(self, cfg: Config, legal: Tensor, capacity: int, first_frames: Tensor | None = None) -> None:
         self.cfg, self.legal, self.online = cfg, legal, first_frames is not None
@@ -58,18 +54,14 @@ class Replay:
         if first_frames is not None:
             self.frame[: self.envs] = first_frames
 
-    def record(self, action: Tensor, step: Step) -> None:
-        """Store one step of every environment. After a terminal or a cut, its frame begins a new episode."""
+    def add(self, action: Tensor, reward: Tensor, terminal: Tensor, cut: Tensor, next_frame: Tensor) -> None:
+        """Store one step of every environment. After a terminal or a cut, `next_frame` begins a new episode."""
         now = slice(self.size, self.size + self.envs)
         after = slice(now.stop, now.stop + self.envs)
-        self.action[now], self.terminal[now], self.frame[after] = action, step.terminal, step.frame
-        self.reward[now] = step.reward if self.cfg.env else step.reward.sign()  # clipped, to suit all Atari games
-        self.elapsed[after] = (self.elapsed[now] + 1) * ~(step.terminal | step.cut).to(self.cfg.device)
+        self.action[now], self.terminal[now], self.frame[after] = action, terminal, next_frame
+        self.reward[now] = reward if self.cfg.env else reward.sign()  # clipped, to suit all Atari games
+        self.elapsed[after] = (self.elapsed[now] + 1) * ~(terminal | cut).to(self.cfg.device)
         self.admit(now)
-
-    def add(self, action: Tensor, reward: Tensor, terminal: Tensor, cut: Tensor, next_frame: Tensor) -> None:
-        """`record`, given the parts of an Atari step."""
-        self.record(action, Step(next_frame, reward, terminal, cut, {}))
 
     def put(self, start: int, arrays: dict[str, Tensor]) -> None:
         """Store a shard of offline data from `start` on, over whichever was there. It begins an episode."""
@@ -84,7 +76,6 @@ class Replay:
         self.device_size.fill_(self.size)
 
     def label(self, start: int, policy: Tensor, value: Tensor, depth: Tensor, *, acted: bool = False) -> None:
-        """Store what a search found for the positions from `start` on."""
         where = slice(start, start + len(value))
         self.policy[where], self.value[where], self.depth[where] = policy, value, depth
         if acted:
@@ -171,5 +162,4 @@ class Replay:
 
 
 def join(batches: list[Batch]) -> Batch:
-    """Several games' batches as one."""
     return {name: torch.cat([batch[name] for batch in batches], 0 if name in PER_SAMPLE else 1) for name in batches[0]}

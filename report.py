@@ -140,7 +140,6 @@ def read(folder: RunFolder) -> tuple[Protocol, str, str, int, Run] | str:
 
 
 def gather(folders: list[RunFolder]) -> tuple[Tables, list[str]]:
-    """The benchmark's runs by protocol, and a note on each run that is left out."""
     pools: dict[tuple[Protocol, str], dict[tuple[str, ...], Any]] = defaultdict(lambda: defaultdict(dict))
     found = list(map(read, folders))
     notes = [each for each in found if isinstance(each, str)]
@@ -239,7 +238,6 @@ def as_csv(tables: Tables) -> str:
 
 
 def gaps(table: Table) -> list[str]:
-    """What each variant is, and what its aggregates leave out."""
     notes = []
     if len(table) > 1 and (shared := shared_games(table)):
         notes.append(f"Aggregates are over the {len(shared)} game(s) that all share: {', '.join(shared)}")

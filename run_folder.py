@@ -93,12 +93,10 @@ class RunFolder:
         return {name: value for name, value in found.items() if name not in ("steps", "updates")}
 
     def datasets(self) -> dict[str, int]:
-        """The checksum of each game's dataset, as the run first saw it."""
         with files.reading(self.config_file):
             return dict(self.description()["datasets"])
 
     def result(self) -> dict[str, Any] | None:
-        """The result of a finished run."""
         if not self.result_file.exists():
             return None
         with files.reading(self.result_file):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import statistics
-import sys
 import zlib
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
@@ -61,7 +60,6 @@ def read_command(argv: list[str] | None) -> tuple[Config, str, Names]:
 
 
 def run(asked: Config, why: str, typed: Names, make: type[Trainer], score: Scorer, among: Chain) -> Result | None:
-    """Start or continue a run in its folder, and score it when it ends."""
     folder, speed = RunFolder.of(asked), Speed.choose(asked)
     asked = dataclasses.replace(asked, out=str(folder.path)) if asked.experiment else asked  # its name is now fixed
     folder.check_matches(cfg := folder.as_begun(asked, typed))
@@ -98,7 +96,7 @@ def run(asked: Config, why: str, typed: Names, make: type[Trainer], score: Score
         if signals or trainer.update < cfg.updates:
             terminal.say(f"Saved at update {trainer.update:,}. The same command carries on from there.")
             if signals:
-                sys.exit(128 + signals[0])
+                raise SystemExit(128 + signals[0])
             return None
 
         scores, in_words = score(cfg, speed, trainer.model)
@@ -122,7 +120,6 @@ def forecast(trainer: Trainer, folder: RunFolder, chain: Chain) -> str:
 
 
 def loop(trainer: Trainer, folder: RunFolder, signals: list[int], stopped: Stopped, among: Chain = ()) -> None:
-    """Train until the last update, a signal or the time limit, and end with a checkpoint."""
     cfg, clock = trainer.cfg, trainer.clock
     with terminal.bar(cfg.updates, "|{bar:8}| {n}/{total} {desc}", initial=trainer.update, desc="updates") as bar:
         while trainer.update < cfg.updates and not stopped():
@@ -156,13 +153,10 @@ def pause(trainer: Trainer) -> None:
 def check_finite(trainer: Trainer) -> None:
     """Stop at a NaN, naming its update. Reading the device is too slow to do this after each one."""
     finite = torch.stack(trainer.figures).isfinite().all(1).tolist() if trainer.figures else []
-    if not all(finite):
-        update = trainer.update - len(finite) + finite.index(False) + 1
-    elif not torch.cat([weight.flatten() for weight in trainer.learner.state_dict().values()]).isfinite().all():
-        update = trainer.update
-    else:
-        return
-    raise UserError(f"NaN or infinity at update {update}; the last good checkpoint is kept")
+    weights = torch.cat([weight.flatten() for weight in trainer.learner.state_dict().values()])
+    if not (all(finite) and weights.isfinite().all()):
+        update = trainer.update if all(finite) else trainer.update - len(finite) + finite.index(False) + 1
+        raise UserError(f"NaN or infinity at update {update}; the last good checkpoint is kept")
 
 
 def log_line(trainer: Trainer) -> dict[str, Any]:

@@ -165,9 +165,8 @@ def triton_lacks(cuda: bool) -> str:
         return "Triton is not installed"
     if cuda and not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return "Triton needs a C compiler, such as gcc"
-    if cuda and not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Triton needs Python.h, from a package such as python3-dev"
-    return ""
+    missing = cuda and not Path(sysconfig.get_path("include"), "Python.h").exists()
+    return "Triton needs Python.h, from a package such as python3-dev" if missing else ""
 
 
 def unusable_card() -> str:
@@ -195,11 +194,8 @@ def tune_process() -> None:
     """Settings for the whole process, so only a command's `main` should call this."""
     torch.backends.cudnn.benchmark = True  # shapes are fixed: find the best convolution for each, once
     if platform.libc_ver()[0] == "glibc":
-        # By default every large tensor is mapped afresh and given back, and a CPU run spends much of its
-        # time in page faults. Have malloc keep the memory.
-        m_trim_threshold, m_mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+        ctypes.CDLL(None).mallopt(-1, -1)  # M_TRIM_THRESHOLD: malloc keeps the memory that is freed
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX: or each large tensor would be mapped afresh, with page faults
 
 
 def free_memory() -> None:
@@ -209,7 +205,5 @@ def free_memory() -> None:
 
 
 def hardware(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    threads = torch.get_num_threads()
-    return f"{torch.cpu.get_capabilities()['cpu_name']}, {threads} thread{'s' * (threads > 1)}"
+    cpu, threads = torch.cpu.get_capabilities()["cpu_name"], torch.get_num_threads()
+    return torch.cuda.get_device_name() if device == "cuda" else f"{cpu}, {threads} thread{'s' * (threads > 1)}"

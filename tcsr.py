@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,8 +23,6 @@ EPSILON = 0.001  # keeps `squash` invertible
 
 # Values and rewards are learned as distributions over the bins -support..support, after squashing, with
 # `resolution` bins to a unit. Both directions run in float32: in bf16, `unsquash` cannot tell 0 from 5.
-
-
 def squash(x: Tensor) -> Tensor:
     x = x.float()
     return x.sign() * ((x.abs() + 1).sqrt() - 1) + EPSILON * x
@@ -53,10 +51,8 @@ def scalar_loss(logits: Tensor, target: Tensor, resolution: int = 1) -> Tensor:
     return -pair[..., 0].lerp(pair[..., 1], (place - below)[..., 0])
 
 
-# Layers. A layer and its BN make a Sequential of two, which is how speed.py finds the BNs to fold.
-
-
 def conv(inputs: int, outputs: int, stride: int = 1, size: int = 3) -> nn.Sequential:
+    """A layer and its BN make a Sequential of two, which is how speed.py finds the BNs to fold."""
     layer = nn.Conv2d(inputs, outputs, size, stride, padding=1 if size == 3 else 0, bias=False)
     return nn.Sequential(layer, BatchNorm(outputs))
 
@@ -257,9 +253,6 @@ def decoder(cfg: Config) -> nn.Sequential:
     return nn.Sequential(*layers, UpBlock(planes, half), Block(half), UpBlock(half, cfg.stack * cfg.channels))
 
 
-# Losses.
-
-
 def augment(frames: Tensor, shift: int) -> Tensor:
     """uint8 [B, C, H, W] to floats near 0..1, with one random shift and brightness for all C of a sample."""
     if frames.is_floating_point():  # vectors have no place or brightness to change
@@ -401,8 +394,6 @@ class Learner(nn.Module):
 
 # BN over several unrolled steps. The released EfficientZero calls its networks once for each step. Here a network
 # takes all the steps as one batch, which needs far fewer launches, and only its BNs tell them apart.
-
-
 @contextlib.contextmanager
 def steps_at_once(net: nn.Module, steps: int, batch_norm: str, unrecorded: int = 0) -> Iterator[None]:
     """Within this, `net` is given `steps` batches as one. The first `unrecorded` move no running statistics."""
@@ -419,15 +410,11 @@ def steps_at_once(net: nn.Module, steps: int, batch_norm: str, unrecorded: int =
 class BatchNorm(nn.BatchNorm2d):
     """BN of [B, C] or [B, C, H, W]. In training, it splits its batch into one step for each of its `momenta`."""
 
-    running_mean: Tensor
-    running_var: Tensor
-    num_batches_tracked: Tensor
-
     def __init__(self, planes: int) -> None:
         super().__init__(planes)
         self.momenta: tuple[float, ...] = (MOMENTUM,)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self: Any, x: Tensor) -> Tensor:  # torch declares that the running statistics may be None
         state, steps = (self.running_mean, self.running_var, self.weight, self.bias), len(self.momenta)
         if not self.training:
             return F.batch_norm(x, *state)

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 import os
 import re
 import select
@@ -87,19 +86,17 @@ def deferred_signals() -> Iterator[list[int]]:
 
 def stop_after(seconds: float, signals: Sequence[int] = ()) -> Callable[[], bool]:
     """A function that turns true at a signal or, unless `seconds` is 0, that long from now."""
-    deadline = time.monotonic() + (seconds or math.inf)
+    deadline = time.monotonic() + (seconds or float("inf"))
     return lambda: bool(signals) or time.monotonic() >= deadline
 
 
 def bar(total: int, layout: str, **options: Any) -> "tqdm[Any]":
-    """A progress bar that redraws seldom when it goes to a file."""
     interval = 0.5 if sys.stderr.isatty() else 30
     options.setdefault("file", Screen(sys.stderr, patient=False))
     return tqdm(total=total, bar_format=layout, mininterval=interval, miniters=0, dynamic_ncols=True, **options)
 
 
 def status(line: dict[str, Any], seconds_left: float, shares: str) -> str:
-    """The text beside the training bar, from the latest log line."""
     score = "-" if line["score"] is None else f"{line['score']:.1f}"
     losses = " ".join(f"{name[5:]} {value:.2f}" for name, value in line.items() if name.startswith("loss_"))
     return f"{tqdm.format_interval(seconds_left)} left | score {score} | {losses} | {shares}"

@@ -58,7 +58,7 @@ class Trainer:
         self.store(action, self.games.step(action))
 
     def store(self, action: Tensor, step: atari.Step) -> None:
-        self.replay.record(action, step)
+        self.replay.add(action, step.reward, step.terminal, step.cut, step.frame)
         self.scores += step.scores.values()
         self.steps += self.cfg.envs
 
@@ -181,11 +181,7 @@ class Trainer:
     state, restore = session.state, session.restore
 
 
-loop, SAVED = session.loop, session.SAVED
-
-
 def make_optimisers(cfg: Config, speed: Speed, learner: Learner) -> list[optim.Optimizer]:
-    """The agent's, and then the decoder's if there is one."""
     fast: dict[str, Any] = {"fused": speed.fused, "foreach": False}
     kinds: Any = dict(sgd=partial(optim.SGD, momentum=0.9), adamw=partial(optim.AdamW, capturable=speed.captured))
     agent = kinds[cfg.optimiser](learner.agent_parameters(), weight_decay=cfg.weight_decay, **fast)
@@ -202,7 +198,7 @@ def train(cfg: Config, why: str = "as asked", typed: Names = (), among: session.
     return session.run(cfg, why, typed, Trainer, evaluation.score, among)
 
 
-chain = partial(stages.chain, train=train)
+chain, loop, SAVED = partial(stages.chain, train=train), session.loop, session.SAVED
 
 
 def main(argv: list[str] | None = None) -> None:

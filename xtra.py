@@ -153,7 +153,8 @@ def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
             torch.manual_seed(cfg.seed_for("dataset", i))
             for _ in range(T):
                 action = choose(planner(replay.observations(replay.size, E), games.legal).policy, temperature=1)
-                replay.record(action, games.step(action))
+                step = games.step(action)
+                replay.add(action, step.reward, step.terminal, step.cut, step.frame)
                 bar.update()
             replay.action = torch.tensor(games.ids)[replay.action.cpu()]
             for env, shard in enumerate(shards):

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parent.parent
 
 def test_each_equation_names_a_real_function():
     names = re.findall(r"\| `(\w+\.[\w.]+)` \|$", (ROOT / "docs/reading.md").read_text(), re.MULTILINE)
-    assert len(names) == 18 and all(callable(pkgutil.resolve_name(name)) for name in names)
+    assert len(names) == 20 and all(callable(pkgutil.resolve_name(name)) for name in names)
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

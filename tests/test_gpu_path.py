@@ -31,6 +31,7 @@ RUN = "--game Alien --tcsr --preset smoke --precision fp32 --encoder residual --
 RUN += " --batch-norm per_step --frame-size 16 --unroll 2 --simulations 2 --batch-size 8 --steps 48 --updates 8"
 RUN += " --acting-every 2 --target-every 3 --sweep-batch 12 --log-every 2 --snapshots 1 --eval-episodes 3"
 XTRA = " --xtra --sources Pong --decoder --dataset-steps 48 --dataset-games 2 --window-steps 24"
+GUMBEL = " --gumbel --considered 2 --simulations 3"
 
 
 @pytest.fixture(autouse=True)
@@ -61,8 +62,8 @@ def stop_at(update, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
-    ["--eval-every 3", XTRA + " --optimiser adamw", "--updates 16 --batch-norm-share 0.5"],
-    ids=["online", "xtra", "frozen BN"],
+    ["--eval-every 3", XTRA + " --optimiser adamw", "--updates 16 --batch-norm-share 0.5", GUMBEL],
+    ids=["online", "xtra", "frozen BN", "Gumbel"],
 )
 def test_commands_through_graphs_give_the_eager_bits(flags, monkeypatch):
     command(f"{flags} --device cpu --out eager/run")
@@ -106,15 +107,17 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", bool, raising=False)
     monkeypatch.setattr(Speed, "choose", lambda cfg: Speed(channels_last=True, folded=True))
     monkeypatch.setattr(torch.Tensor, "__deepcopy__", lambda tensor, memo: tensor.clone())
+    monkeypatch.setattr(mcts_kernel, "halving", mcts_kernel.halving.__wrapped__)  # its cache cannot tell them apart
     with Card():
         yield
 
 
 @pytest.mark.slow
-def test_no_command_mixes_devices(card, monkeypatch, capsys):
+@pytest.mark.parametrize("flags", ["", GUMBEL], ids=["paper", "Gumbel"])
+def test_no_command_mixes_devices(flags, card, monkeypatch, capsys):
     stop_at(2, monkeypatch)
     for _ in range(2):
-        command(XTRA + " --eval-every 5 --out run")
+        command(XTRA + flags + " --eval-every 5 --out run")
     evaluation.main(["run", "--tree", "tree.png", "--at", "1", "--episodes", "2"])
     printed = capsys.readouterr()
     assert "after 8 of 8 updates" in printed.out and '"device": "cuda"' in Path("run/config.json").read_text()
@@ -184,20 +187,21 @@ for capability, actions, trees in (75, 4, 1), (89, 6, 4), (90, 18, 2048):
     stub = dict(get_current_device=lambda: capability, get_current_stream=int, get_current_target=lambda: target)
     triton.runtime.driver.set_active(types.SimpleNamespace(**stub))
     tree = mcts_kernel.plant(51, torch.ones(actions, trees, dtype=torch.bool), None)
-    for leaf in 0, 1, 16:
-        mcts_kernel.advance_kernel(tree, leaf, 0.99, 5)
-    assert built[-1].asm["cubin"].startswith(b"\\x7fELF") and f".target sm_{capability}" in built[-1].asm["ptx"]
+    for gumbel in None, mcts_kernel.Gumbel(actions // 3):
+        for leaf in 0, 1, 16:
+            mcts_kernel.advance_kernel(tree, leaf, 0.99, 5, gumbel)
+        assert built[-1].asm["cubin"].startswith(b"\\x7fELF") and f".target sm_{capability}" in built[-1].asm["ptx"]
 print(len(set(map(id, built))))
 """
 
 
 @pytest.mark.slow
-def test_the_kernels_launch_builds_once_for_each_card(tmp_path):
+def test_the_kernels_launch_builds_once_for_each_card_and_search(tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     options = dict(env=environment, cwd=Path(train.__file__).parent, capture_output=True, text=True)
     sound, faulty = (subprocess.run([sys.executable, "-c", LAUNCH, case], **options) for case in ("sound", "fault"))
-    assert sound.stdout == "3\n", sound.stderr
+    assert sound.stdout == "6\n", sound.stderr
     assert "power of 2" in faulty.stderr
 
 

@@ -1,68 +1,16 @@
-"""Both searches, on whole trees with table-driven models. Without a GPU the kernel runs in Triton's interpreter."""
+"""pUCT, plain and as a kernel, on whole trees with table-driven models."""
 
-import importlib.util
 import json
 import os
 from pathlib import Path
 
 import pytest
 import torch
-
-import mcts_kernel
+from tables import both, flat_tables, needs_triton, random_options, random_tables, search
 
 CASES = json.loads(
     Path(os.environ.get("SEARCH_CASES") or Path(__file__).parent / "data/search_cases.json").read_bytes()
 )
-DISCOUNT = 0.997**4
-KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-interpreted = [needs_triton, pytest.mark.slow]
-both = pytest.mark.parametrize(
-    "kernel", [pytest.param(False, id="plain"), pytest.param(True, id="triton", marks=interpreted)]
-)
-
-
-def search(tables, roots, kernel, simulations=20, horizon=5, device=None, **options):
-    """Search a model whose latent is a state number and whose memory is the sum of its rewards."""
-    device = device or (KERNEL_DEVICE if kernel else "cpu")
-    following = torch.as_tensor(tables["next"], device=device)
-    reward, value, logits = (
-        torch.as_tensor(tables[name], dtype=torch.float32, device=device) for name in ("reward", "value", "logits")
-    )
-
-    def model(state, memory, action):
-        after, prefix = following[state, action], memory[:, 0] + reward[state, action]
-        return after, prefix[:, None], prefix, value[after], logits[after]
-
-    roots = torch.as_tensor(roots, device=device)
-    options = {name: torch.as_tensor(x, device=device) for name, x in options.items() if x is not None}
-    memory = torch.zeros(len(roots), 1, device=device)
-    tree = mcts_kernel.search(
-        model, roots, memory, logits[roots],
-        simulations=simulations, discount=DISCOUNT, horizon=horizon, kernel=kernel, **options,
-    )  # fmt: skip
-    return mcts_kernel.Tree(*(array.cpu() for array in tree))
-
-
-def random_tables(actions, states=20):
-    return {
-        "next": torch.randint(states, (states, actions)),
-        "reward": torch.randn(states, actions) * (torch.rand(states, actions) < 0.4),
-        "value": torch.randn(states),
-        "logits": 2 * torch.randn(states, actions),
-    }
-
-
-def flat_tables(actions):
-    zeros = torch.zeros(1, actions)
-    return {"next": zeros.long(), "reward": zeros, "value": [0.0], "logits": zeros}
-
-
-def random_options(trees, actions, simulations=20):
-    legal = torch.rand(trees, actions) < 0.6
-    legal[torch.arange(trees), torch.randint(actions, (trees,))] = True
-    noise = torch.distributions.Dirichlet(torch.full((trees, actions), 0.3)).sample()
-    return {"legal": legal, "noise": noise, "ties": torch.rand(simulations + 1, actions, trees)}
 
 
 @both
@@ -192,14 +140,13 @@ def test_kernel_matches_the_plain_search_on_a_gpu(actions, trees):
 
 
 @both
-def test_the_reading_guides_three_simulations(kernel, monkeypatch):
-    monkeypatch.setitem(globals(), "DISCOUNT", 1.0)
+def test_the_reading_guides_three_simulations(kernel):
     tables = {
         "next": [[1, 2], [1, 1], [3, 3], [3, 3]],
         "reward": [[0, 0], [0, 0], [1, 1], [0, 0]],
         "value": [0, 0.2, 0.6, 0.8],
         "logits": torch.tensor([[0.4, 0.6]] * 4).log(),
     }
-    tree = search(tables, [0], kernel, simulations=3)
+    tree = search(tables, [0], kernel, simulations=3, discount=1.0)
     assert (tree.parent[:, 0].tolist(), tree.visits[:, 0].tolist()) == ([-1, 0, 0, 2], [4, 1, 2, 1])
     assert tree.value_sum[:, 0].tolist() == pytest.approx([2.6, 0.2, 2.4, 0.8])

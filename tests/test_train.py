@@ -104,10 +104,10 @@ def test_the_log_counts_rewards_in_replay(emulate, rewarded):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
-def test_a_run_stopped_anywhere_resumes_to_the_same_bits(tmp_path, monkeypatch, optimiser):
+@pytest.mark.parametrize("optimiser, gumbel", [("sgd", False), ("adamw", False), ("adamw", True)])
+def test_a_run_stopped_anywhere_resumes_to_the_same_bits(tmp_path, monkeypatch, optimiser, gumbel):
     """Stops fall in the random steps, in acting, inside sweeps, between log lines and in evaluations."""
-    settings = dict(optimiser=optimiser, eval_every=5, decoder=optimiser == "sgd")
+    settings = dict(optimiser=optimiser, eval_every=5, decoder=optimiser == "sgd", gumbel=gumbel)
     train.train(short(tmp_path, "whole", **settings))
     assert stopping_often(short(tmp_path, "pieces", **settings), monkeypatch) > 15
     assert outcome(tmp_path / "pieces") == outcome(tmp_path / "whole")
