@@ -62,8 +62,8 @@ SMALL |= dict(simulations=16, acting_every=50, target_every=700, target_lag=Fals
 SMALL |= dict(batch_size=64, shift=2, value_weight=2.0, learning_rate=0.002)  # learning
 SMALL |= dict(dataset_steps=96_000, dataset_games=16)  # XTRA
 
-QUICK = SMALL | dict(updates=17_000, envs=20, eval_max_frames=108_000, collect_share=0.92)
-QUICK |= dict(head_block=False, lstm_size=32, support=50, simulations=12, target_every=900, td_steps=8)
+QUICK = SMALL | dict(updates=17_500, envs=20, eval_max_frames=108_000, collect_share=0.92)
+QUICK |= dict(head_block=False, lstm_size=32, support=50, gumbel=True, simulations=8, target_every=700, td_steps=8)
 QUICK |= dict(learning_rate=0.003, anneal=True, weight_decay=0.1)
 
 SMOKE = CHEAP | dict(steps=200, updates=40, envs=4, max_frames=240, eval_episodes=2, eval_max_frames=400)

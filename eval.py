@@ -34,25 +34,26 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(cfg: Config, speed: Speed, model: Model | None, max_frames: int, stop: Sequence[int] = ()) -> Evaluation:
-    """Play one whole game in each environment, greedily or with no model at random. Anything in `stop` interrupts."""
+    """Play one whole game in each environment: with no model, at random. Anything in `stop` interrupts it."""
     n, planner = cfg.eval_episodes, Planner(cfg, speed, model, explore=False) if model else None
     size = n if speed.compiled or speed.captured else 1  # these need fixed shapes. Otherwise a game leaves as it ends
     groups = [range(first, first + size) for first in range(0, n, size)]
     playing = {group: gyms.start(cfg, group, max_frames, "evaluation game") for group in groups}
     frames = [torch.cat([games.first_frame for games in playing.values()]).to(cfg.device)] * cfg.stack
     legal, finished = playing[groups[0]].legal, dict[int, tuple[float, bool]]()
+    policy = Plan.at_random(n, legal).policy.clone()  # of all n, so that no game's draws depend on another's end
     torch.manual_seed(cfg.seed_for("evaluation"))
     layout = "evaluating |{bar:8}| step {n} of at most {total}, {elapsed} | {desc}"
     with terminal.bar(len(range(0, max_frames, 1 if cfg.env else atari.FRAME_SKIP)), layout, leave=False) as bar:
         while rows := [env for group in playing for env in group]:
             if stop:
                 raise KeyboardInterrupt
-            only = rows if len(rows) < n else None
-            plan = planner(torch.cat(frames, 1), legal, only) if planner else Plan.at_random(len(rows), legal)
-            if not plan.value.isfinite().all():
-                raise UserError("the network gives NaN values, so it cannot be evaluated")
-            frames, actions = [*frames[1:], frames[-1].clone()], choose(plan.policy, temperature=0 if planner else 1)
-            for (group, games), action in zip(playing.items(), actions.split(size), strict=True):
+            if planner:
+                policy[rows], value, _ = planner(torch.cat(frames, 1), legal, rows if len(rows) < n else None)
+                if not value.isfinite().all():
+                    raise UserError("the network gives NaN values, so it cannot be evaluated")
+            frames, actions = [*frames[1:], frames[-1].clone()], choose(policy, planner.temperature if planner else 1)
+            for (group, games), action in zip(playing.items(), actions[rows].split(size), strict=True):
                 step = games.step(action)
                 frames[-1][group.start : group.stop] = step.frame
                 for i, score in step.scores.items():  # only its first counts: the first to end would be short ones

@@ -78,7 +78,7 @@ def play(agent: Agent, games: Any = None) -> Iterator[Moment]:
     while True:
         observation = torch.cat(frames, 1)
         tree, _ = planner.search(observation.to(cfg.device), games.legal, *planner.draw(1))
-        action = choose(planner.policy(tree))
+        action = choose(planner.policy(tree), planner.temperature)
         step = games.step(action)
         yield Moment(observation, Tree(*(array.cpu() for array in tree)), games.ids, games.ids[int(action)], step)
         frames = [*frames[1:], step.frame]

@@ -41,6 +41,7 @@ class Planner:
         self.cfg, self.speed = cfg, speed
         self.noise_share = cfg.noise_share if explore else 0.0
         self.gumbel = Gumbel(cfg.considered, cfg.gumbel_scale, floor=0.1, noise=float(explore)) if cfg.gumbel else None
+        self.temperature = 0.25 if cfg.gumbel else 0  # for playing its best: with no ties to break, Gumbel gets in ruts
         self.model = speed.freeze(model)
         self.observe, self.imagine = speed.compile(self.model.observe), self.model.imagine  # the search compiles that
         self.fast_plan = speed.capture(self.plan)
@@ -107,4 +108,4 @@ class Agent:
         plan = self.planner(torch.cat(self.frames)[None], self.legal)
         self.visits = {name: round(plan.policy[0, a].item() * self.cfg.simulations) for a, name in self.actions.items()}
         self.value = plan.value.item()
-        return self.actions[int(choose(plan.policy))]
+        return self.actions[int(choose(plan.policy, self.planner.temperature))]

@@ -81,8 +81,6 @@ def difference(statistic: Callable[[Scores], np.ndarray]) -> Callable[[Scores], 
 
 
 class Protocol(NamedTuple):
-    """Runs are compared only with others of the same protocol."""
-
     preset: str
     env_steps: int
     updates: int

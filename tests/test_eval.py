@@ -19,7 +19,7 @@ def idle(monkeypatch):
 
     def plan(self, observation, legal, only):
         seen.append(observation := observation[only or slice(None)])
-        return Plan(torch.tensor([0.6, 0.4]).expand(len(observation), 2), torch.zeros(len(observation)), 0)
+        return Plan((0.9 ** torch.arange(len(legal))).expand(len(observation), -1), torch.zeros(len(observation)), 0)
 
     monkeypatch.setattr("planner.Planner.__call__", plan)
     return seen
