@@ -68,7 +68,8 @@ def test_finished_games_are_not_emulated(emulate, idle):
     assert play(1000).scores == [3, 30] == [moves.count(0), moves.count(1)]
 
 
-def test_finished_games_are_not_searched_and_the_others_are_played_as_if_they_were(emulate, monkeypatch):
+@pytest.mark.parametrize("gumbel", [False, True])
+def test_finished_games_are_not_searched_and_the_others_are_played_as_if_they_were(emulate, monkeypatch, gumbel):
     fake, search, trees = labelled(lambda env, game: (3, 30)[env]), mcts_kernel.search, []
     move = fake.move
     fake.move = lambda self, env, action: (action * 3.0 ** self.t[env] % 1000, move(self, env, action)[1])
@@ -76,10 +77,21 @@ def test_finished_games_are_not_searched_and_the_others_are_played_as_if_they_we
     monkeypatch.setattr(
         "mcts_kernel.search", lambda *args, **options: trees.append(len(args[1])) or search(*args, **options)
     )
-    thrifty = play(1000)
+    cfg = tiny(gumbel=gumbel)
+    thrifty = evaluation.evaluate(cfg, Speed(), Model(cfg, 3), 1000)
     assert trees == [2] * 3 + [1] * 27
     monkeypatch.setattr(Speed, "capture", lambda self, function: function)
-    assert evaluation.evaluate(tiny(), Speed(captured=True), Model(tiny(), 3), 1000) == thrifty and trees[-1] == 2
+    assert evaluation.evaluate(cfg, Speed(captured=True), Model(cfg, 3), 1000) == thrifty and trees[-1] == 2
+
+
+@pytest.mark.parametrize("gumbel, mean", [(False, 0), (True, (0.9**4 + 2 * 0.9**8) / (1 + 0.9**4 + 0.9**8))])
+def test_puct_plays_its_best_action_and_gumbel_search_draws_at_a_quarter(emulate, idle, gumbel, mean):
+    fake = labelled(lambda *_: 1000)
+    move = fake.move
+    fake.move = lambda self, env, action: (action / 1000, move(self, env, action)[1])
+    emulate(fake)
+    cfg = tiny(gumbel=gumbel)
+    assert evaluation.evaluate(cfg, Speed(), Model(cfg, 3), 4000).mean == pytest.approx(mean, abs=0.05)
 
 
 def test_a_nan_network_gets_no_score(emulate):
