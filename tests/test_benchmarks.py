@@ -10,17 +10,20 @@ import bench
 import bench_checkpoint
 import pytest
 import random_play
+import teachers
 import verdict
-from fakes import Catch, tiny
+from fakes import Catch, labelled, tiny
 
 import clock
 import config
 import files
 import report
+import xtra
 from atari import REFERENCES
+from dataset import Dataset
 from run_folder import RunFolder
 from speed import Speed
-from train import Trainer
+from train import Trainer, train
 
 
 @pytest.fixture(autouse=True)
@@ -120,3 +123,14 @@ def test_with_one_seed_the_verdicts_interval_is_the_binomials(tmp_path):
     publish_pairs(tmp_path, [0.01, -0.01] * 13)
     chance = verdict.over_games(report.improvement, verdict.normalised(verdict.read(tmp_path)))
     assert chance == pytest.approx({"value": 13 / 26, "low": 8 / 26, "high": 18 / 26})
+
+
+def test_a_datasets_games_are_scored_by_playing_them_again(tmp_path, emulate):
+    emulate(labelled(lambda env, game: 10 + env, reward=lambda env, game, t: 7))
+    train(source := tiny(as_source=True, updates=2, out=str(tmp_path / "source")))
+    xtra.collect(source.out, str(tmp_path / "data"), dataset_steps=2 * 3 * 21)
+    scores = teachers.dataset_scores(Dataset(tmp_path / "data"), source)
+    assert scores == 2 * [70, 77, 84, 70]
+    emulate(labelled(lambda env, game: 5))
+    with pytest.raises(config.UserError, match="was not collected by"):
+        teachers.dataset_scores(Dataset(tmp_path / "data"), source)
