@@ -31,7 +31,7 @@ RUN = "--game Alien --tcsr --preset smoke --precision fp32 --encoder residual --
 RUN += " --batch-norm per_step --frame-size 16 --unroll 2 --simulations 2 --batch-size 8 --steps 48 --updates 8"
 RUN += " --acting-every 2 --target-every 3 --sweep-batch 12 --log-every 2 --snapshots 1 --eval-episodes 3"
 XTRA = " --xtra --sources Pong --decoder --dataset-steps 48 --dataset-games 2 --window-steps 24"
-GUMBEL = " --gumbel --considered 2 --simulations 3"
+GUMBEL = " --gumbel --considered 2 --simulations 3 --eval-every 3"
 
 
 @pytest.fixture(autouse=True)
