@@ -138,7 +138,7 @@ def stopping_often(cfg, monkeypatch):
 
         def stopping(*args, original=getattr(owner, name), name=name):  # noqa: B008
             calls.append(name)
-            if calls.count(name) % 3 == 1 and (name == "advance" or isinstance(args[4], list)):
+            if calls.count(name) % 3 == 1 and (name == "advance" or isinstance(args[-1], list)):
                 signal.raise_signal(signal.SIGTERM)
             return original(*args)
 
