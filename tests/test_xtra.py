@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 from unittest import mock
 
+import cosines as cosine_benchmark
 import numpy as np
 import pytest
 import torch
@@ -269,6 +270,18 @@ def test_the_papers_measurements():
     measured = [update for update in range(20_000) if cfg.measurement_at(update)[0]]
     assert measured == [*range(10_000, 10_500), *range(15_000, 15_500)] and cfg.measurement_at(15_499) == (500, 500)
     assert cfg.snapshot_updates == list(range(10_000, 120_001, 10_000))
+
+
+def test_the_benchmarks_control_is_the_target_game_against_itself(runs, monkeypatch, capsys):
+    train.train(settings("xtra", shift=0, reanalysed_share=1.0))
+    before = contents(Path("run"))
+    monkeypatch.setattr("sys.argv", ["cosines.py", "run", "--batch-sizes", "120", "--draws", "2"])
+    capsys.readouterr()
+    cosine_benchmark.main()
+    rows = dict(re.findall(r"^(\w.*, \d+) +120 +(\S+)", capsys.readouterr().out, re.MULTILINE))
+    assert float(rows.pop("Alien itself, 120")) > 0.995  # both are the whole replay, and differ only in brightness
+    assert list(rows) == ["Pong, 60", "Qbert, 60", "Alien itself, 60"] and max(map(float, rows.values())) < 0.995
+    assert contents(Path("run")) == before
 
 
 def test_eta_is_the_share_of_cosines_above_a_tenth_and_changes_when_a_measurement_ends(runs):
