@@ -21,7 +21,7 @@ from atari import PUBLISHED, REFERENCES, TABLE_1
 from config import UserError
 
 TUNED_ON = "Assault", "Boxing", "Breakout", "Pong", "Qbert"
-ARMS = {"tcsr": "with --tcsr", "efficientzero": "without"}
+ARMS = {"tcsr": "with --tcsr", "efficientzero": "without --tcsr"}
 STATISTICS = {f"{name} with, less without": report.difference(report.AGGREGATES[name]) for name in ("mean", "iqm")}
 STATISTICS["probability of improvement"] = report.improvement
 

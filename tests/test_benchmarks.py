@@ -115,7 +115,8 @@ def test_the_verdict_pairs_each_games_arms_and_uses_only_whole_seeds(tmp_path, m
     verdict.main()
     whole, unseen = capsys.readouterr().out.split("tuned on")
     assert "26 games, 1 seed" in whole and "21 games, 1 seed" in unseen and "wins 26, loses 0 and ties 0" in whole
-    assert "mean with, less without: 0.050 [0.050, 0.050]" in whole and "without 10.0 (10.0 to 10.0)" in whole
+    assert "mean with, less without: 0.050 [0.050, 0.050]" in whole
+    assert "without --tcsr 10.0 (10.0 to 10.0)" in whole
     assert {path.name for path in tmp_path.glob("*.png")} == {"benchmark.png", "gains.png"}
 
 
