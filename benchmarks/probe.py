@@ -143,6 +143,19 @@ def table(lines: list[dict[str, Any]]) -> str:
     return in_columns(rows)
 
 
+def ratios(lines: list[dict[str, Any]]) -> list[str]:
+    """TCSR's error over the other arm's. Each game and seed is a pair, and a pair's things are averaged first."""
+    runs = {(line["network"], line["game"], line["preset"], line["seed"]): line["errors"] for line in lines}
+    paired = [run for arm, *run in runs if arm == "tcsr" and ("efficientzero", *run) in runs]
+    pairs = [(runs["tcsr", *run], runs["efficientzero", *run]) for run in paired]
+    said = []
+    for k in (0, UNROLL) if pairs else ():
+        each = [statistics.geometric_mean(on[thing][k] / off[thing][k] for thing in on) for on, off in pairs]
+        spread = f"from {min(each):.2f} to {max(each):.2f}, under 1 in {sum(x < 1 for x in each)} of {len(each)} pairs"
+        said.append(f"Step {k}, error with TCSR over error without: {statistics.geometric_mean(each):.2f} ({spread})")
+    return said
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="*", metavar="RUN", help=f"a run or exported agent of {', '.join(ADDRESSES)}")
@@ -162,7 +175,7 @@ def main() -> None:
                 lines.append(about | {"errors": errors(learner, args.steps)})
                 with args.file.open("a") as file:
                     file.write(json.dumps(lines[-1]) + "\n")
-        terminal.say(table(lines))
+        terminal.say(table(lines), *ratios(lines))
 
 
 if __name__ == "__main__":

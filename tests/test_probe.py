@@ -64,3 +64,16 @@ def test_a_trained_agent_knows_where_the_ball_is_and_will_be(tmp_path, monkeypat
     trained, untrained = (json.loads(line)["errors"]["ball x"] for line in file.read_text().splitlines())
     assert all(a < 0.7 * b for a, b in zip(trained, untrained, strict=True))
     assert "Breakout ball x" in capsys.readouterr().out
+
+
+def test_the_arms_are_compared_in_pairs():
+    def line(network, seed, **errors):
+        errors = {thing: [first, 0, 0, 0, 0, last] for thing, (first, last) in errors.items()}
+        return {"game": "Pong", "network": network, "preset": "quick", "seed": seed, "errors": errors}
+
+    lines = [line("tcsr", 0, x=(1, 4), y=(4, 4)), line("efficientzero", 0, x=(4, 1), y=(4, 4))]
+    lines += [line("tcsr", 1, x=(8, 2)), line("efficientzero", 1, x=(1, 1)), line("tcsr", 2, x=(99, 99))]
+    first, last = probe.ratios(lines)
+    assert first.endswith(": 2.00 (from 0.50 to 8.00, under 1 in 1 of 2 pairs)")
+    assert last.endswith(": 2.00 (from 2.00 to 2.00, under 1 in 0 of 2 pairs)")
+    assert probe.ratios(lines[:1]) == []
