@@ -145,9 +145,11 @@ def table(lines: list[dict[str, Any]]) -> str:
 
 def ratios(lines: list[dict[str, Any]]) -> list[str]:
     """TCSR's error over the other arm's. Each game and seed is a pair, and a pair's things are averaged first."""
-    runs = {(line["network"], line["game"], line["preset"], line["seed"]): line["errors"] for line in lines}
-    paired = [run for arm, *run in runs if arm == "tcsr" and ("efficientzero", *run) in runs]
-    pairs = [(runs["tcsr", *run], runs["efficientzero", *run]) for run in paired]
+    without, added = (
+        {(line["game"], line["preset"], line["seed"]): line["errors"] for line in lines if line["network"] == arm}
+        for arm in ("efficientzero", "tcsr")
+    )
+    pairs = [(added[run], without[run]) for run in added if run in without]
     said = []
     for k in (0, UNROLL) if pairs else ():
         each = [statistics.geometric_mean(on[thing][k] / off[thing][k] for thing in on) for on, off in pairs]
