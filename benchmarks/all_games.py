@@ -26,7 +26,7 @@ from run_folder import RunFolder
 
 TRAIN = Path(__file__).resolve().parent.parent / "train.py"
 ARMS = {"tcsr": ["--tcsr"], "efficientzero": []}
-LOG_LINES = 50  # about as many are kept
+LOG_LINES = 50  # about as many are kept, and every evaluation
 
 
 def train(out: Path, flags: Sequence[str]) -> bool:
@@ -42,8 +42,9 @@ def publish(run: Path, results: Path) -> None:
     """Keep a finished run's settings, thinned log and result. The result goes last, as it marks the copy whole."""
     run_folder, copy = RunFolder(run), RunFolder(results / run.name)
     lines = run_folder.lines()
+    kept = lines[:: -max(1, len(lines) // LOG_LINES)] + [line for line in lines if "eval_max_frames" in line]
     with files.writing(copy.log_file) as file:
-        file.writelines(json.dumps(line).encode() + b"\n" for line in lines[:: -max(1, len(lines) // LOG_LINES)][::-1])
+        file.writelines(json.dumps(line).encode() + b"\n" for line in lines if line in kept)
     files.write_json(copy.config_file, run_folder.description() | {"out": ""})
     evaluating = run_folder.result_file.stat().st_mtime - run_folder.checkpoint_file.stat().st_mtime  # all between
     files.write_json(copy.result_file, (run_folder.result() or {}) | {"evaluation_seconds": round(evaluating)})

@@ -3,7 +3,8 @@
     python benchmarks/teachers.py runs
 
 A dataset keeps only clipped rewards, so its actions are played again for the scores of its games. A game that is
-still going when its shard ends has no score, which leaves out the longest.
+still going when its shard ends has no score, which leaves out the longest. So the data's mean is given twice: of the
+games that ended, which is too low, and with the others' points added to theirs, which is too high.
 """
 
 import argparse
@@ -23,9 +24,9 @@ from dataset import DESCRIPTION, Dataset
 from run_folder import RunFolder
 
 
-def dataset_scores(data: Dataset, source: Config) -> list[float]:
-    """Of the games that end within a shard. `source` has the settings of the run that collected it."""
-    scores, side_by_side = list[float](), data.shards // len(source.snapshot_updates)
+def dataset_scores(data: Dataset, source: Config) -> tuple[list[float], float]:
+    """Of the games that end within a shard, and the others' points. `source` is the run that collected the data."""
+    scores, others, side_by_side = list[float](), 0.0, data.shards // len(source.snapshot_updates)
     for snapshot in range(len(source.snapshot_updates)):
         shards = [data.read(snapshot * side_by_side + env) for env in range(side_by_side)]
         games = gyms.start(source, range(side_by_side), min(source.max_frames, 12_000), "dataset game", snapshot)
@@ -35,7 +36,8 @@ def dataset_scores(data: Dataset, source: Config) -> list[float]:
                 raise UserError(f"{data.path} was not collected by a run with seed {source.seed} and these settings")
             step = games.step(torch.tensor([games.ids.index(int(shard["action"][t])) for shard in shards]))
             scores, frame = [*scores, *step.scores.values()], step.frame
-    return scores
+        others += games.score.sum()
+    return scores, others
 
 
 def row(data: Dataset, runs: list[RunFolder]) -> list[str]:
@@ -49,10 +51,11 @@ def row(data: Dataset, runs: list[RunFolder]) -> list[str]:
         return [result.get("means", {}).get(data.game, result["mean"]) for result in results]
 
     source = dataclasses.replace(sources[0].config(), device="cpu")
-    played, chance = dataset_scores(data, source), statistics.fmean(random_scores(source))
+    (played, others), chance = dataset_scores(data, source), statistics.fmean(random_scores(source))
     teachers, students = means(offline, "teacher"), means(offline, "student")
     kept = [(student - chance) / (teacher - chance) for teacher in teachers for student in students if teacher > chance]
-    figures = [chance], [statistics.fmean(played)] if played else [], means(sources, "source"), teachers, students
+    in_data = [statistics.fmean(played), (sum(played) + others) / len(played)] if played else []
+    figures = [chance], in_data, means(sources, "source"), teachers, students
     cells = [" / ".join(f"{x:.1f}" for x in each) or "-" for each in figures]
     return [data.game, str(len(played)), *cells, " / ".join(f"{share:.0%}" for share in kept) or "-"]
 

@@ -1,5 +1,6 @@
 """The benchmark measures what it says it does. Nothing here is timed."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ import bench_checkpoint
 import pytest
 import random_play
 import teachers
+import transfer
 import verdict
 from fakes import Catch, labelled, tiny
 
@@ -98,6 +100,44 @@ def test_all_games_publishes_whole_pairs_and_runs_only_what_is_missing(tmp_path,
     assert "0 runs are missing" in command() and not Path("runs").exists()
 
 
+@pytest.mark.slow
+def test_transfer_publishes_every_stage_and_runs_only_what_is_missing(tmp_path, monkeypatch, capsys):
+    def command(*flags):
+        common = ["--preset", "smoke", "--games", "Pong", "--seeds", "1", "--updates", "8", "--eval-episodes", "1"]
+        monkeypatch.setattr("sys.argv", ["transfer.py", *common, "--arms", "xtra", *flags])
+        transfer.main()
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="1 runs did not finish: see runs/transfer/Pong-xtra-smoke-s1.out"):
+        command("--sources", "Pong")
+    assert "Pong xtra, seed 1" in command("--sources", "Qbert")
+    methods = [run.result()["method"] for run in report.find_runs(["results"])]
+    assert sorted(methods) == ["source", "student", "teacher", "xtra"]
+    shutil.rmtree("runs")
+    assert "0 runs are missing" in command() and not Path("runs").exists()
+
+
+def test_transfer_is_the_mean_of_each_games_ratio_at_each_evaluation(tmp_path):
+    scores = {("Assault", "scratch"): (100, 200), ("Assault", "xtra"): (300, 200)}
+    scores |= {("Phoenix", "scratch"): (10, 10), ("Phoenix", "xtra"): (10, 20)}
+    for ((game, arm), (early, final)), seed in itertools.product(scores.items(), (0, 1)):
+        run = RunFolder(tmp_path / f"{game}-{arm}-quick-s{seed}")
+        files.write_json(run.result_file, {"game": game, "seed": seed, "env_steps": 100_000, "mean": final})
+        run.log_file.write_text(f'{{"update": 1, "env_steps": 25000, "eval_score": {early}}}\n')
+    last = transfer.table(transfer.read(tmp_path, "quick")).splitlines()[-1]
+    assert " ".join(last.split()) == "xtra over scratch, Assault and Phoenix 2.000 [2.000, 2.000] 1.500 [1.500, 1.500]"
+    assert config.preset("quick").steps_due(transfer.quarter_way("quick") - 1) == 25_000
+
+
+def test_a_published_log_is_thinned_but_keeps_every_evaluation(tmp_path):
+    train(cfg := tiny(updates=40, log_every=1, eval_every=13, eval_episodes=1, out=str(tmp_path / "run")))
+    with mock.patch.object(all_games, "LOG_LINES", 4):
+        all_games.publish(Path(cfg.out), tmp_path / "results")
+    lines = RunFolder(tmp_path / "results/run").lines()
+    assert [line["update"] for line in lines if "eval_score" in line] == [13, 26, 39] and len(lines) < 10
+
+
 def publish_pairs(folder, gains, seed=0):
     """Each game at a human-normalised score of its own, and with --tcsr that much more."""
     for i, (game, gain) in enumerate(zip(report.BENCHMARK, gains, strict=False)):
@@ -130,8 +170,8 @@ def test_a_datasets_games_are_scored_by_playing_them_again(tmp_path, emulate):
     emulate(labelled(lambda env, game: 10 + env, reward=lambda env, game, t: 7))
     train(source := tiny(as_source=True, updates=2, out=str(tmp_path / "source")))
     xtra.collect(source.out, str(tmp_path / "data"), dataset_steps=2 * 3 * 21)
-    scores = teachers.dataset_scores(Dataset(tmp_path / "data"), source)
-    assert scores == 2 * [70, 77, 84, 70]
+    scores, others = teachers.dataset_scores(Dataset(tmp_path / "data"), source)
+    assert scores == 2 * [70, 77, 84, 70] and sum(scores) + others == 7 * 2 * 3 * 21
     emulate(labelled(lambda env, game: 5))
     with pytest.raises(config.UserError, match="was not collected by"):
         teachers.dataset_scores(Dataset(tmp_path / "data"), source)
