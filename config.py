@@ -60,11 +60,11 @@ SMALL = CHEAP | dict(updates=21_000, envs=16, eval_max_frames=12_000, checkpoint
 SMALL |= dict(frame_size=64, planes=32, lstm_size=64, support=30, resolution=10, projector_width=128)  # networks
 SMALL |= dict(simulations=16, acting_every=50, target_every=700, target_lag=False, unroll=3, horizon=3)  # targets
 SMALL |= dict(batch_size=64, shift=2, value_weight=2.0, learning_rate=0.002)  # learning
-SMALL |= dict(dataset_steps=96_000, dataset_games=16)  # XTRA
+SMALL |= dict(dataset_steps=96_000, dataset_games=16, imitation=0.5)  # XTRA
 
 QUICK = SMALL | dict(updates=17_500, envs=20, eval_max_frames=108_000, collect_share=0.92)
 QUICK |= dict(head_block=False, lstm_size=32, support=50, gumbel=True, simulations=8, target_every=700, td_steps=8)
-QUICK |= dict(learning_rate=0.003, anneal=True, weight_decay=0.1)
+QUICK |= dict(learning_rate=0.003, anneal=True, weight_decay=0.1, dataset_games=4)
 
 SMOKE = CHEAP | dict(steps=200, updates=40, envs=4, max_frames=240, eval_episodes=2, eval_max_frames=400)
 SMOKE |= dict(frame_size=32, planes=8, lstm_size=16, support=10, projector_width=32, predictor_width=16)  # networks
@@ -188,6 +188,7 @@ class Config:
     gumbel: bool = searching(False, "Gumbel search in place of pUCT: it needs far fewer simulations")
     considered: int = searching(4, "actions that it considers at the root", (1, 256), needs="gumbel")
     gumbel_scale: float = searching(0.05, "how far it lets q move the policy", (0, 10), needs="gumbel")
+    imitation: float = windowing(0.0, "a teacher's lean to the data's actions that paid off", (0, 1), unless="teachers")
     # New settings go here, last: a Config can be made by position.
     # fmt: on
 

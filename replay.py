@@ -108,13 +108,14 @@ class Replay:
         ahead, alive = self.look_ahead(position)
         reward, last = self.reward[ahead] * alive, alive.sum(0) - 1
         returns, known = self.value_targets(ahead, alive, reward)
+        sums = [stretch.cumsum(0) for stretch in reward[:K].split(self.cfg.horizon)]  # each starts again from 0
         return {
             "position": position,  # [B]
             "frames": self.frames(position, K, last),  # [B, (stack + K) * C, H, W]
             "action": self.action[ahead[:K]],  # [K, B]
-            "prefix": self.prefix_targets(reward[:K]),  # [K, B], known where alive[:-1]
+            "prefix": torch.cat(sums),  # [K, B], known where alive[:-1]
             "rewarded": reward[:K] != 0,  # [K, B]
-            "policy": self.policy_targets(ahead[: K + 1]),  # [K + 1, B, A]
+            "policy": self.policy_targets(ahead[: K + 1], returns),  # [K + 1, B, A]
             "value": returns,  # [K + 1, B]
             "value_known": known,  # [K + 1, B]
             "alive": alive[: K + 1],  # [K + 1, B]
@@ -147,14 +148,12 @@ class Replay:
         value = (self.value[ahead] * alive).gather(0, stop)
         return rewards + self.discounts[(stop - k).clamp(min=0)] * value, known
 
-    def prefix_targets(self, reward: Tensor) -> Tensor:
-        """The running sum of the rewards [K, B], which starts again every `horizon` steps."""
-        return torch.cat([stretch.cumsum(0) for stretch in reward.split(self.cfg.horizon)])
-
-    def policy_targets(self, steps: Tensor) -> Tensor:
+    def policy_targets(self, steps: Tensor, returns: Tensor) -> Tensor:
         """For most samples the last sweep's visits, and for the rest those that were acted on."""
         reanalysed = torch.rand(steps.shape[1], 1, device=steps.device) < self.cfg.reanalysed_share
-        return torch.where(reanalysed, self.policy[steps], self.acted_policy[steps])
+        # Offline, no play corrects a search that favours untried actions. So lean to the data's, where they paid off.
+        lean = (0.0 if self.online else self.cfg.imitation) * (returns > self.value[steps])[..., None]
+        return self.policy[steps].lerp(self.acted_policy[steps], torch.where(reanalysed, lean, 1))
 
     def prioritise(self, position: Tensor, error: Tensor) -> None:
         """Make each position's value error its priority. A NaN is left for the log to report."""

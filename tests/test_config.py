@@ -38,6 +38,10 @@ def test_annealing_holds_the_peak_for_half_the_run_and_then_falls_in_a_line():
     assert rates == pytest.approx([0.1, 0.2, 0.2, 0.2, 0.1, 0.2 / 60_000])
 
 
+def test_the_papers_presets_have_no_imitation():
+    assert [config.preset(name).imitation for name in ("paper", "efficientzero", "large")] == [0, 0, 0]
+
+
 def test_quick_keeps_the_benchmarks_protocol():
     cfg = config.preset("quick")
     assert (cfg.capacity, cfg.eval_episodes, cfg.eval_max_frames, cfg.sticky_actions) == (100_000, 32, 108_000, 0)

@@ -125,7 +125,7 @@ def test_no_command_mixes_devices(flags, card, monkeypatch, capsys):
 
 
 def test_a_tensor_left_on_the_host_would_be_caught(card, monkeypatch):
-    monkeypatch.setattr(Replay, "prefix_targets", lambda self, reward: torch.zeros(reward.shape))
+    monkeypatch.setattr(Replay, "policy_targets", lambda self, steps, _: torch.zeros(*steps.shape, len(self.legal)))
     with pytest.raises(RuntimeError, match="mixes the card's tensors"):
         command("--out run")
 

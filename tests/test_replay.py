@@ -131,6 +131,25 @@ def test_the_reanalysed_share_of_policies(share):
     assert swept.float().mean().item() == pytest.approx(share, abs=0.03)
 
 
+@pytest.mark.parametrize("imitation", [0.0, 0.25, 1.0])
+def test_offline_targets_lean_to_the_actions_whose_return_beat_the_value(imitation):
+    cfg = tiny(imitation=imitation, reanalysed_share=1.0, td_steps=1, unroll=1, discount=0.5)
+    replay, played = Replay(cfg, torch.ones(3, dtype=torch.bool), 5), torch.eye(3)[[0, 1, 2, 0, 1]]
+    shard = {"frame": replay.frame[:5].clone(), "reward": torch.tensor([1.0, 0, 1, 0, 0]), "elapsed": torch.arange(5)}
+    replay.put(0, shard | {"acted_policy": played})
+    replay.label(0, torch.full((5, 3), 1 / 3), torch.tensor([1.0, 1, 4, 1, 1]), 0)  # the returns are 1.5, 2, 1.5, 0.5
+    lean = imitation * torch.tensor([[1], [1], [0], [0]])
+    expected = (1 - lean) / 3 + lean * played[:4]
+    assert torch.allclose(replay.batch(torch.arange(3))["policy"], torch.stack([expected[:3], expected[1:]]))
+
+
+def test_an_agent_never_imitates_its_own_play():
+    replay, _ = fill(tiny(imitation=1.0, reanalysed_share=1.0), 10, lambda *_: 100)
+    replay.label(0, -torch.ones(40, 3), torch.zeros(40), 0)
+    batch = replay.batch(torch.arange(20))
+    assert (batch["value"] > 0).any() and (batch["policy"] == -1).all()
+
+
 def test_sampling_follows_priority_without_replacement():
     replay, _ = fill(tiny(envs=1, batch_size=2), 4, lambda *_: 100)
     priority = torch.tensor([1.0, 2.0, 4.0, 16.0])

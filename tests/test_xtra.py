@@ -189,6 +189,16 @@ def test_offline_policy_targets_that_are_not_reanalysed_are_what_was_played_or_e
     assert_same(replay.batch(torch.arange(replay.size))["policy"][0], expected[: replay.size])
 
 
+@pytest.mark.parametrize("stage", ["teacher", "multigame", "student", "xtra"])
+def test_imitation_changes_only_the_stages_that_search_offline_data_themselves(runs, stage):
+    def weights(imitation):
+        cfg = settings(stage, imitation=imitation)
+        xtra.label(cfg, Speed(), bool)
+        return torch.cat([weight.flatten() for weight in trainer_at(3, cfg).model.parameters()])
+
+    assert torch.equal(weights(0.0), weights(0.5)) == (stage in ("student", "xtra"))
+
+
 def test_the_students_outputs_move_to_its_teachers(runs, emulate):
     """One teacher always goes left and expects 3, and the other goes right and expects -3. Only pixels tell which."""
     for game, action, bin, brightness in ("Pong", 4, 1, 1), ("Qbert", 3, -1, 0):
