@@ -60,7 +60,7 @@ SMALL = CHEAP | dict(updates=21_000, envs=16, eval_max_frames=12_000, checkpoint
 SMALL |= dict(frame_size=64, planes=32, lstm_size=64, support=30, resolution=10, projector_width=128)  # networks
 SMALL |= dict(simulations=16, acting_every=50, target_every=700, target_lag=False, unroll=3, horizon=3)  # targets
 SMALL |= dict(batch_size=64, shift=2, value_weight=2.0, learning_rate=0.002)  # learning
-SMALL |= dict(dataset_steps=96_000, dataset_games=16, imitation=0.5)  # XTRA
+SMALL |= dict(dataset_steps=96_000, dataset_games=16, imitation=0.9)  # XTRA
 
 QUICK = SMALL | dict(updates=17_500, envs=20, eval_max_frames=108_000, collect_share=0.92)
 QUICK |= dict(head_block=False, lstm_size=32, support=50, gumbel=True, simulations=8, target_every=700, td_steps=8)
