@@ -64,7 +64,7 @@ SMALL |= dict(dataset_steps=96_000, dataset_games=16, imitation=0.9)  # XTRA
 
 QUICK = SMALL | dict(updates=17_500, envs=20, eval_max_frames=108_000, collect_share=0.92)
 QUICK |= dict(head_block=False, lstm_size=32, support=50, gumbel=True, simulations=8, target_every=700, td_steps=8)
-QUICK |= dict(learning_rate=0.003, anneal=True, weight_decay=0.1, dataset_games=4)
+QUICK |= dict(learning_rate=0.003, anneal=True, weight_decay=0.1, dataset_games=4, window_steps=96_000)
 
 SMOKE = CHEAP | dict(steps=200, updates=40, envs=4, max_frames=240, eval_episodes=2, eval_max_frames=400)
 SMOKE |= dict(frame_size=32, planes=8, lstm_size=16, support=10, projector_width=32, predictor_width=16)  # networks
