@@ -62,9 +62,9 @@ SMALL |= dict(simulations=16, acting_every=50, target_every=700, target_lag=Fals
 SMALL |= dict(batch_size=64, shift=2, value_weight=2.0, learning_rate=0.002)  # learning
 SMALL |= dict(dataset_steps=96_000, dataset_games=16, imitation=0.9)  # XTRA
 
-QUICK = SMALL | dict(updates=17_500, envs=20, eval_max_frames=108_000, collect_share=0.92)
+QUICK = SMALL | dict(updates=17_500, envs=20, eval_max_frames=108_000, collect_share=0.92, anneal=True)
 QUICK |= dict(head_block=False, lstm_size=32, support=50, gumbel=True, simulations=8, target_every=700, td_steps=8)
-QUICK |= dict(learning_rate=0.003, anneal=True, weight_decay=0.1, dataset_games=4, window_steps=96_000)
+QUICK |= dict(learning_rate=0.003, weight_decay=0.1, dataset_games=4, window_steps=96_000, whole_batches=True)
 
 SMOKE = CHEAP | dict(steps=200, updates=40, envs=4, max_frames=240, eval_episodes=2, eval_max_frames=400)
 SMOKE |= dict(frame_size=32, planes=8, lstm_size=16, support=10, projector_width=32, predictor_width=16)  # networks
@@ -189,6 +189,7 @@ class Config:
     considered: int = searching(4, "actions that it considers at the root", (1, 256), needs="gumbel")
     gumbel_scale: float = searching(0.05, "how far it lets q move the policy", (0, 10), needs="gumbel")
     imitation: float = windowing(0.0, "a teacher's lean to the data's actions that paid off", (0, 1), unless="teachers")
+    whole_batches: bool = windowing(False, "a student takes a whole batch from each game", needs="xtra teachers")
     # New settings go here, last: a Config can be made by position.
     # fmt: on
 
@@ -297,6 +298,10 @@ class Config:
         if not 0 < self.shards <= self.dataset_steps:
             raise UserError(f"cannot share {self.dataset_steps:,} steps among {self.shards} shards: see --snapshots")
         return self.dataset_steps // self.shards
+
+    def share(self, games: int) -> int:
+        """The samples that an update takes from each of so many offline games."""
+        return self.batch_size if self.teachers and self.whole_batches else self.batch_size // games
 
     def whole_rows(self, steps: int) -> int:
         return math.ceil(steps / self.envs) * self.envs

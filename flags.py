@@ -42,8 +42,7 @@ class Parser(argparse.ArgumentParser):
         self, field: dataclasses.Field[Any], name: str = "", default: str = "", help: str = "", group: Any = None
     ) -> None:
         name, text = name or flag(field.name), help or field.metadata["help"]
-        if field.metadata["allowed"]:
-            text += f"; {describe_limits(field)}"
+        text += f"; {describe_limits(field)}" if field.metadata["allowed"] else ""
         text += f" [{default}]" if default else ""
         add = functools.partial((group or self).add_argument, name, dest=field.name, help=text.replace("%", "%%"))
         if field.type is bool:
@@ -101,9 +100,8 @@ def preset_for(given: dict[str, Any], device: str) -> tuple[str, str]:
 def parse(argv: list[str] | None, device: str = "cpu") -> dict[str, Any]:
     given = training_parser(preset_for({}, device)[0]).given(argv)
     if "help" in given:
-        parser = training_parser(preset_for(given, device)[0])
-        parser.print_help()
-        parser.exit()
+        training_parser(preset_for(given, device)[0]).print_help()
+        raise SystemExit(0)
     if ("game" in given) == bool(given.get("env", "").strip()) and "offline" not in given:
         raise UserError("name a game, as in --game Breakout, or else an environment, as in --env CartPole-v1")
     return {name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}

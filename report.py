@@ -159,11 +159,8 @@ def raw(seeds: dict[int, Run]) -> np.ndarray:
 
 
 def normalised(games: dict[str, dict[int, Run]]) -> dict[str, np.ndarray]:
-    return {
-        game: np.array([*map(REFERENCES[game].normalise, raw(games[game]))])
-        for game in sorted(games)
-        if game in REFERENCES
-    }
+    known = sorted(games.keys() & REFERENCES)
+    return {game: np.array([*map(REFERENCES[game].normalise, raw(games[game]))]) for game in known}
 
 
 def shared_games(table: Table) -> list[str]:

@@ -109,7 +109,7 @@ def check_sizes(cfg: Config, windows: list[int]) -> None:
     """`windows` are the steps of each source that are held at a time."""
     if len(windows) > cfg.batch_size:
         raise UserError(f"--batch-size {cfg.batch_size} is too small to share among {len(windows)} games")
-    if windows and min(windows) < cfg.batch_size // len(windows):
+    if windows and min(windows) < cfg.share(len(windows)):
         raise UserError(f"{min(windows)} steps of a dataset cannot fill its share of a batch of {cfg.batch_size}")
     check_fits(cfg, sum(windows) + (0 if cfg.offline else cfg.capacity), "--window-steps" if windows else "--steps")
 
@@ -135,7 +135,7 @@ class Stage(NamedTuple):
         cfg = self.cfg
         work = clock.work(cfg, cfg.updates, min(cfg.window_steps, cfg.dataset_steps) * (cfg.method == "teacher"))
         work["sweeps"] += len(cfg.teachers) * cfg.dataset_steps // cfg.sweep_size
-        work["learning"] *= 2 if cfg.xtra and cfg.mix_sources else 1
+        work["learning"] *= 2 if cfg.xtra and cfg.mix_sources else max(1, len(cfg.teachers) * cfg.whole_batches)
         return {"acting": cfg.shard_steps * len(cfg.snapshot_updates)} if self.collect_from else work
 
 

@@ -135,7 +135,7 @@ class Trainer:
         # Batches come from the run's own replay and, in XTRA, as many samples again from its source games.
         self.sources = xtra.Sources(cfg)
         self.replays: list[Replay] = [window.replay for window in self.sources.windows]
-        self.counts = [cfg.batch_size // len(self.replays) for _ in self.replays]
+        self.counts = [cfg.share(len(self.replays)) for _ in self.replays]
         if not cfg.offline:
             self.games = gyms.start(cfg, range(cfg.envs), cfg.max_frames, "game")
             self.replay = Replay(cfg, self.games.legal, cfg.capacity, self.games.first_frame)

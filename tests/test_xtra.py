@@ -199,6 +199,24 @@ def test_imitation_changes_only_the_stages_that_search_offline_data_themselves(r
     assert torch.equal(weights(0.0), weights(0.5)) == (stage in ("student", "xtra"))
 
 
+@pytest.mark.parametrize(
+    "stage, counts", [("teacher", [16]), ("multigame", [8, 8]), ("student", [16, 16]), ("xtra", [16, 8, 8])]
+)
+def test_whole_batches_enlarge_only_the_students_updates_and_their_forecast(runs, stage, counts):
+    shared, whole = settings(stage), settings(stage, whole_batches=True)
+    xtra.label(whole, Speed(), bool)
+    trainer = trainer_at(1, whole)
+    assert trainer.counts == counts and len(trainer.sample()["weight"]) == sum(counts)
+    growth = stages.Stage(whole).work()["learning"] / stages.Stage(shared).work()["learning"]
+    assert growth == sum(counts) / sum(trainer_at(0, shared).counts)
+
+
+def test_a_window_that_cannot_fill_a_students_whole_batch_is_refused(runs):
+    stages.check_sizes(settings("student"), [15, 15])
+    with pytest.raises(config.UserError, match="15 steps of a dataset cannot fill"):
+        stages.check_sizes(settings("student", whole_batches=True), [15, 15])
+
+
 def test_the_students_outputs_move_to_its_teachers(runs, emulate):
     """One teacher always goes left and expects 3, and the other goes right and expects -3. Only pixels tell which."""
     for game, action, bin, brightness in ("Pong", 4, 1, 1), ("Qbert", 3, -1, 0):
