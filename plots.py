@@ -43,8 +43,7 @@ def series(log: Log, key: str) -> tuple[list[float], list[float]]:
 def band(axes: Axes, logs: list[Log], key: str, colour: str, label: str, along: str, style: str = "-") -> None:
     """The mean of `key` over the runs, shaded from the least to the greatest, wherever all of them have logged it."""
     runs = [run for log in logs if (run := {line[along]: line[key] for line in log if line.get(key) is not None})]
-    places = sorted({x for run in runs for x in run if all(min(other) <= x <= max(other) for other in runs)})
-    if places:
+    if places := sorted({x for run in runs for x in run if all(min(other) <= x <= max(other) for other in runs)}):
         values = np.array([np.interp(places, list(run), list(run.values())) for run in runs])
         axes.plot(places, values.mean(0), style if len(places) > 1 else "o", color=colour, markersize=3, label=label)
         axes.fill_between(places, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
@@ -111,6 +110,5 @@ def sources(log: Log) -> list[str]:
 def finish(axes: Axes, title: str, quantity: str, along: str = "update") -> None:
     axes.set(title=title, xlabel=along, ylabel=quantity)
     axes.locator_params("x", nbins=5)  # more would run into each other
-    lines = {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    if lines:
+    if lines := {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}:
         axes.legend(lines.values(), lines.keys(), fontsize=8, loc="upper left" if "score" in quantity else "best")

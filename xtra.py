@@ -189,5 +189,7 @@ def label(cfg: Config, speed: Speed, stopped: Callable[[], bool]) -> None:
 def load_student(cfg: Config, learner: Learner) -> None:
     """Start from the student's weights. A head that only one of the two has stays as it is."""
     student = load_run(cfg.pretrained)[1].state_dict()
+    if cfg.gumbel:  # it keeps to the prior, and would never try an action that the sources lack: so start that uniform
+        del student["model.prediction.policy.1.2.weight"], student["model.prediction.policy.1.2.bias"]
     parts = {"representation": ("model.representation.",), "dynamics": ("model.representation.", "model.dynamics.")}
     learner.load_state_dict({k: w for k, w in student.items() if k.startswith(parts.get(cfg.load, ""))}, strict=False)

@@ -259,6 +259,22 @@ def test_what_fine_tuning_loads(runs, load, parts):
     assert_same(trainer.acting.weights, snapshot(trainer.model))
 
 
+@pytest.mark.parametrize("gumbel", [False, True])
+def test_fine_tuning_tries_an_action_that_the_student_never_takes(runs, gumbel):
+    """As in Assault, where only UP fires upwards."""
+    folder = RunFolder("moved/student")
+    student = folder.checkpoint()
+    student["learner"]["model.prediction.policy.1.2.bias"][LEGAL[-1]] = -20
+    files.write_tensors(folder.checkpoint_file, student)
+    cfg = settings("xtra", gumbel=gumbel, simulations=16)
+
+    loaded = trainer_at(0, cfg).learner.state_dict()
+    fresh = [name for name, weight in student["learner"].items() if not torch.equal(loaded[name], weight)]
+    assert fresh == ["model.prediction.policy.1.2.weight", "model.prediction.policy.1.2.bias"] * gumbel
+    replay = trainer_at(9, cfg).replay
+    assert (replay.action[: replay.size] == LEGAL[-1]).float().mean() > 0.04
+
+
 def test_fine_tuning_searches_from_its_first_step_and_never_reanalyses_sources(runs):
     trainer = trainer_at(9, settings("xtra"))
     assert (trainer.replay.acted_policy[:4] * 4 % 1 == 0).all()  # visits, not a third each
