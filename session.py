@@ -232,13 +232,12 @@ def restore(trainer: Trainer, state: dict[str, Any]) -> None:
 
 
 def start_from(trainer: Trainer, path: str) -> None:
-    """Give a new run another's weights. A head that only one of the two has stays as it is."""
     cfg, learner, _ = load_run(path)
     if changed := differences(cfg, trainer.cfg, (*stages.NETWORK_SETTINGS, "features", "colours")):
         raise UserError(f"{path} does not fit this run: {changed}")
     if learner.model.actions != trainer.model.actions:
         raise UserError(f"{path} has {learner.model.actions} actions, and this run {trainer.model.actions}")
-    trainer.learner.load_state_dict(learner.state_dict(), strict=False)
+    xtra.load_student(trainer.cfg, trainer.learner, path)
     trainer.next_target = snapshot(trainer.model)
     for planner in trainer.acting, trainer.target:
         planner.load(trainer.next_target)

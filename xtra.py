@@ -186,10 +186,11 @@ def label(cfg: Config, speed: Speed, stopped: Callable[[], bool]) -> None:
             files.write_arrays(folder.label_file(data.game, shard), labels)
 
 
-def load_student(cfg: Config, learner: Learner) -> None:
-    """Start from the student's weights. A head that only one of the two has stays as it is."""
-    student = load_run(cfg.pretrained)[1].state_dict()
-    if cfg.gumbel:  # it keeps to the prior, and would never try an action that the sources lack: so start that uniform
-        del student["model.prediction.policy.1.2.weight"], student["model.prediction.policy.1.2.bias"]
+def load_student(cfg: Config, learner: Learner, path: str = "") -> None:
+    """Start from the weights of the student, or of the run at `path`. A head that only one has stays as it is."""
+    its_cfg, student, _ = load_run(path or cfg.pretrained)
+    weights = student.state_dict()
+    if cfg.gumbel and cfg.game != its_cfg.game:  # it would never try an action that the old prior rules out
+        del weights["model.prediction.policy.1.2.weight"], weights["model.prediction.policy.1.2.bias"]
     parts = {"representation": ("model.representation.",), "dynamics": ("model.representation.", "model.dynamics.")}
-    learner.load_state_dict({k: w for k, w in student.items() if k.startswith(parts.get(cfg.load, ""))}, strict=False)
+    learner.load_state_dict({k: w for k, w in weights.items() if k.startswith(parts.get(cfg.load, ""))}, strict=False)

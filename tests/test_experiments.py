@@ -181,3 +181,13 @@ def test_a_run_starts_from_anothers_weights_and_then_does_without_it(command):
     shutil.rmtree("first")
     command(longer)
     assert (RunFolder("second").checkpoint()["replay"]["acted_policy"][:4] * 2 % 1 == 0).all()  # searched, not random
+
+
+@pytest.mark.parametrize("game", ["Pong", "Boxing"])
+def test_gumbel_search_starts_from_another_games_weights_with_a_uniform_prior(command, game):
+    command("--out first --all-actions --gumbel")
+    command(f"--out second --all-actions --gumbel --start-from first --game {game} --time-limit 1e-9")
+    first, second = (RunFolder(name).checkpoint()["learner"] for name in ("first", "second"))
+    fresh = [name for name in first if not torch.equal(first[name], second[name])]
+    assert fresh == ["model.prediction.policy.1.2.weight", "model.prediction.policy.1.2.bias"] * (game != "Pong")
+    assert not any(second[name].any() for name in fresh)
