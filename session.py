@@ -237,7 +237,7 @@ def start_from(trainer: Trainer, path: str) -> None:
         raise UserError(f"{path} does not fit this run: {changed}")
     if learner.model.actions != trainer.model.actions:
         raise UserError(f"{path} has {learner.model.actions} actions, and this run {trainer.model.actions}")
-    xtra.load_student(trainer.cfg, trainer.learner, path)
+    xtra.load_student(dataclasses.replace(trainer.cfg, load="all"), trainer.learner, learner)
     trainer.next_target = snapshot(trainer.model)
     for planner in trainer.acting, trainer.target:
         planner.load(trainer.next_target)

@@ -186,11 +186,11 @@ def label(cfg: Config, speed: Speed, stopped: Callable[[], bool]) -> None:
             files.write_arrays(folder.label_file(data.game, shard), labels)
 
 
-def load_student(cfg: Config, learner: Learner, path: str = "") -> None:
-    """Start from the weights of the student, or of the run at `path`. A head that only one has stays as it is."""
-    its_cfg, student, _ = load_run(path or cfg.pretrained)
+def load_student(cfg: Config, learner: Learner, student: Learner | None = None) -> None:
+    """Start from the weights of `student`, by default `cfg.pretrained`. A head that only one has stays as it is."""
+    student = student or load_run(cfg.pretrained)[1]
     weights = student.state_dict()
-    if cfg.gumbel and cfg.game != its_cfg.game:  # it would never try an action that the old prior rules out
+    if cfg.gumbel and cfg.game != student.cfg.game:  # it would never try an action that the old prior rules out
         del weights["model.prediction.policy.1.2.weight"], weights["model.prediction.policy.1.2.bias"]
     parts = {"representation": ("model.representation.",), "dynamics": ("model.representation.", "model.dynamics.")}
     learner.load_state_dict({k: w for k, w in weights.items() if k.startswith(parts.get(cfg.load, ""))}, strict=False)

@@ -183,6 +183,12 @@ def test_a_run_starts_from_anothers_weights_and_then_does_without_it(command):
     assert (RunFolder("second").checkpoint()["replay"]["acted_policy"][:4] * 2 % 1 == 0).all()  # searched, not random
 
 
+def test_load_limits_the_student_and_not_the_run_that_is_started_from(command):
+    command(f"{XTRA} --out first")
+    command(f"{XTRA} --out second --start-from first --load representation --time-limit 1e-9")
+    assert_same(*(RunFolder(name).checkpoint()["learner"] for name in ("first", "second")))
+
+
 @pytest.mark.parametrize("game", ["Pong", "Boxing"])
 def test_gumbel_search_starts_from_another_games_weights_with_a_uniform_prior(command, game):
     command("--out first --all-actions --gumbel")
