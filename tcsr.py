@@ -129,6 +129,11 @@ class Standardise(nn.Module):
         return ((x - self.mean) * torch.where(self.variance > 0, self.variance.rsqrt(), 1)).asinh()
 
 
+def halve() -> nn.Sequential:
+    """An average pool. It is padded apart: with `padding=1`, CUDA's gradient is wrong (pytorch/pytorch#188344)."""
+    return nn.Sequential(nn.ZeroPad2d(1), nn.AvgPool2d(3, stride=2))
+
+
 def representation(cfg: Config) -> nn.Sequential:
     """h: stacked frames to a latent of a sixteenth of their height and width."""
     inputs, planes, half = cfg.stack * cfg.channels, cfg.planes, cfg.planes // 2
@@ -146,8 +151,8 @@ def representation(cfg: Config) -> nn.Sequential:
     else:
         layers = [conv(inputs, half, stride=2), relu(), *blocks(half)]
         layers += [Block(half, planes), *blocks(planes)]
-        layers += [nn.AvgPool2d(3, 2, 1), *blocks(planes)]
-        layers += [nn.AvgPool2d(3, 2, 1), *blocks(planes)]
+        layers += [halve(), *blocks(planes)]
+        layers += [halve(), *blocks(planes)]
     return nn.Sequential(*layers)
 
 
@@ -328,9 +333,15 @@ class Learner(nn.Module):
         """The latents s̃_0..s̃_K of what really happened: [(K + 1) * B, C, H, W]."""
         cfg, K, C = self.cfg, self.cfg.unroll, self.cfg.channels
         frames = augment(frames, cfg.shift)  # one for all steps, or the changes that TCSR learns from would be noise
-        stacks = torch.cat([frames[:, k * C : (k + cfg.stack) * C] for k in range(K + 1)])
-        with steps_at_once(self.model.representation, K + 1, cfg.batch_norm, unrecorded=1):  # EfficientZero has no s̃_0
-            latents = self.model.representation(stacks)
+        stacks = [frames[:, k * C : (k + cfg.stack) * C] for k in range(K + 1)]
+        encoder = self.model.representation
+        if cfg.batch_norm == "per_step" and not torch.compiler.is_compiling():  # one step's planes fit a CPU's caches
+            with steps_at_once(encoder, 1, cfg.batch_norm, unrecorded=1):  # EfficientZero has no s̃_0
+                first = encoder(stacks[0])
+            latents = torch.cat([first, *map(encoder, stacks[1:])])
+        else:
+            with steps_at_once(encoder, K + 1, cfg.batch_norm, unrecorded=1):
+                latents = encoder(torch.cat(stacks))
         if cfg.batch_norm == "per_step":  # it also shows the targets to f, which only moves f's running statistics
             with steps_at_once(self.model.prediction, K, cfg.batch_norm):
                 self.model.prediction(latents[len(frames) :])
