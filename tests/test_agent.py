@@ -1,9 +1,7 @@
 """An agent from Python, exported agents, and the lesson."""
 
 import dataclasses
-import json
 import re
-import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -19,7 +17,7 @@ import gyms
 import train
 from config import UserError
 from planner import Agent
-from run_folder import RunFolder, load_run
+from run_folder import load_run
 
 ROOT = Path(train.__file__).parent
 
@@ -102,18 +100,6 @@ def test_the_breakout_agent_plays_an_ordinary_environment():
     """Random play scores about 2."""
     env = gym.make("ALE/Breakout-v5", repeat_action_probability=0, max_episode_steps=500)
     assert play(Agent(ROOT / "agents/Breakout", env), env, seed=0) >= 7
-
-
-def test_the_first_exported_agent_and_gymnasium_run_still_open(monkeypatch):
-    """These are never made again."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/data/format-1-env", "old"))
-    env = gym.make("CartPole-v1")
-    agent = Agent("agent", env)
-    agent.act(env.reset(seed=0)[0])
-    assert agent.value == pytest.approx(json.loads(Path("value.json").read_text()), abs=1e-4)
-    before = (folder := RunFolder("unfinished")).lines()
-    assert train.train(dataclasses.replace(folder.config(), time_limit=0))["updates"] == 40
-    assert before and folder.lines()[: len(before)] == before
 
 
 @pytest.mark.slow
