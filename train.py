@@ -1,211 +1,436 @@
-"""Train an agent: one loop that acts, reanalyses and learns. session.py puts a log and checkpoints around it."""
+"""Train an agent: one loop that acts, reanalyses and learns.
 
-from collections.abc import Callable, Iterator
-from functools import partial
+Start at `Trainer.advance`. Lines that are marked XTRA do nothing without --xtra. The `clock` only
+times the run and `speed` only makes it faster, so the method reads the same without them.
+"""
+
+import contextlib
+import statistics
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
-import atari
-import eval as evaluation
-import gyms
-import session
-import stages
-import terminal
-import xtra
-from clock import Clock
-from config import Config, Names
-from planner import Plan, Planner, choose, snapshot
-from replay import Batch, Replay, join
-from speed import Speed, Weights, tune_process
-from tcsr import Learner
+from tcsr import Batch, Learner
+from tcsr_lib import xtra
+from tcsr_lib.config import Config, Names, UserError
+from tcsr_lib.envs import atari, gyms
+from tcsr_lib.planner import Plan, Planner, choose, snapshot
+from tcsr_lib.replay import Replay, join
+from tcsr_lib.run import flags, scoring, stages
+from tcsr_lib.run.clock import Clock
+from tcsr_lib.run.session import Session
+from tcsr_lib.store import dataset
+from tcsr_lib.store.run_folder import Json
+from tcsr_lib.system import files, machine, terminal
+from tcsr_lib.system.speed import Speed
 
 
 class Trainer:
-    next_target: Weights  # what the target network will get at its next refresh, if it lags
+    def __init__(self, cfg: Config, speed: Speed) -> None:
+        self.cfg = cfg
+        self.speed = speed
 
-    def algorithm(self) -> Iterator[bool]:
-        """EfficientZero. After each small piece it says whether that was an update, and can be stopped there."""
+        # XTRA learns from other games' data too. Without it, these three lists start empty.
+        self.sources = xtra.Sources(cfg)
+        windows = self.sources.windows
+        self.replays = [window.replay for window in windows]  # what batches are drawn from
+        self.counts = [cfg.share(len(windows)) for _ in windows]  # the samples from each
+        self.reanalysed = [window.replay for window in windows if not window.student]
+        self.clock = Clock(cfg, sum(len(replay.frame) for replay in self.reanalysed))
+
+        # The games, and all that happens in them.
+        if not cfg.offline:
+            self.games = gyms.start(cfg, range(cfg.envs), cfg.max_frames, "game")
+            self.replay = Replay(cfg, self.games.legal, cfg.capacity, self.games.first_frame)
+            self.replays.insert(0, self.replay)
+            self.counts.insert(0, cfg.batch_size)
+            self.reanalysed.append(self.replay)
+
+        # The model that learns, and two frozen copies that search: to act, and to make targets.
+        torch.manual_seed(cfg.seed_for("weights"))
+        learner = Learner(cfg.architecture, cfg.objective, actions=len(self.replays[0].legal))
+        self.learner = speed.place(learner, cfg.device)
+        self.model = self.learner.model
+        self.acting = Planner(cfg, speed, self.model)
+        self.target = Planner(cfg, speed, self.model)
+        self.next_target = snapshot(self.model)  # what a target that lags will get next
+        self.optimisers = make_optimisers(cfg, speed, self.learner)
+
+        # Schedules reach an update as tensors, because a CUDA graph would freeze a Python number.
+        self.learning_rate = torch.zeros((), device=cfg.device)
+        self.beta = torch.zeros((), device=cfg.device)
+        self.fast_sample = speed.compile(self.sample)
+        self.fast_losses = speed.compile(self.learner)
+        self.fast_prioritise = speed.compile(self.prioritise)
+        self.fast_gradient_step = speed.capture(self.gradient_step)
+
+        self.steps = 0  # taken, over all the environments
+        self.update = 0  # updates made
+        self.evaluated = 0  # the update of the last evaluation during training
+        self.scores: list[float] = []  # of all the finished training games
+        self.figures: list[Tensor] = []  # a row for each update since the last line of the log
+
+    # The loop.
+
+    def run(self, session: Session) -> None:
         cfg = self.cfg
-        while True:
-            while self.steps < cfg.steps_due(self.update):
-                self.act()
-                yield False
-            while self.sources.behind(self.update):  # XTRA
-                self.clock.enter("learning")
-                self.sources.swap(self.update)
-                yield False
-            if self.update % cfg.target_every == 0:  # the target network is new
-                for replay in self.reanalysed:
-                    while replay.swept < replay.size:
-                        self.reanalyse(replay)
-                        yield False
-            self.learn()
-            yield True
+        while self.update < cfg.updates and not session.deadline.passed():
+            if cfg.eval_every and self.update >= self.evaluated + cfg.eval_every:
+                self.evaluate(session)
+            elif self.advance():
+                self.keep_records(session)
+        session.folder.save(self.state_dict())
+
+    def advance(self) -> bool:
+        """EfficientZero: do the next small piece of it, and say whether that was an update.
+
+        The counters say which piece is next, and each piece has a seed made from its number. So a
+        run can stop between any two, and needs no random state to carry on.
+        """
+        if self.steps < self.cfg.steps_due(self.update):
+            self.act()
+            return False
+        if self.sources.behind(self.update):  # XTRA
+            self.clock.enter("learning")
+            self.sources.swap(self.update)
+            return False
+        if self.update % self.cfg.target_every == 0:  # the target network is new
+            for replay in self.reanalysed:
+                if replay.swept < replay.size:
+                    self.reanalyse(replay)
+                    return False
+        self.learn()
+        return True
 
     def act(self) -> None:
         """Take one step in every environment."""
-        cfg, replay = self.cfg, self.replay
-        if self.steps < cfg.unsearched_steps:  # the same seed draws the same action again
-            self.begin("acting", cfg.seed_for("act", self.steps - self.steps % (cfg.random_hold * cfg.envs)))
+        self.clock.enter("acting")
+        cfg = self.cfg
+        replay = self.replay
+        if self.steps < cfg.unsearched_steps:
+            # A random action is held for as long as its seed stays the same.
+            held_since = self.steps - self.steps % (cfg.random_hold * cfg.envs)
+            torch.manual_seed(cfg.seed_for("act", held_since))
             plan = Plan.at_random(cfg.envs, replay.legal)
         else:
-            self.begin("acting", cfg.seed_for("act", self.steps))
+            torch.manual_seed(cfg.seed_for("act", self.steps))
             plan = self.acting(replay.observations(self.steps, cfg.envs), replay.legal)
-        replay.label(self.steps, *plan, acted=True)
+        replay.label(self.steps, *plan)
+        replay.acted_policy[self.steps : self.steps + cfg.envs] = plan.policy
         action = choose(plan.policy, cfg.temperature_at(self.update))
         self.store(action, self.games.step(action))
 
     def store(self, action: Tensor, step: atari.Step) -> None:
-        self.replay.add(action, step.reward, step.terminal, step.cut, step.frame)
+        self.replay.add(action, step)
         self.scores += step.scores.values()
         self.steps += self.cfg.envs
 
     def reanalyse(self, replay: Replay) -> None:
-        """Search a replay's next slice with the target network. One sweep serves all updates until its refresh."""
+        """Search the replay's next slice again, with the target network, for fresh targets.
+
+        That network is frozen until its next refresh, so one sweep serves all updates until then.
+        """
+        self.clock.enter("sweeps")
         cfg = self.cfg
-        self.begin("sweeps", cfg.seed_for("sweep", self.update, sum(each.swept for each in self.reanalysed)))
+        swept = sum(each.swept for each in self.reanalysed)
+        torch.manual_seed(cfg.seed_for("sweep", self.update, swept))
         plan = self.target(replay.observations(replay.swept, cfg.sweep_size), replay.legal)
-        stored = min(cfg.sweep_size, replay.size - replay.swept)
+        stored = min(cfg.sweep_size, replay.size - replay.swept)  # the last slice has room to spare
         replay.label(replay.swept, *(part[:stored] for part in plan))
         replay.swept += stored
 
     def learn(self) -> None:
         """Make one update, and refresh the frozen networks when they are due."""
+        self.clock.enter("learning")
         cfg = self.cfg
         self.follow_schedules()
-        self.weigh_sources()  # XTRA
-        self.begin("learning", cfg.seed_for("learn", self.update))
-        self.figures += self.fast_update()  # `gradient_step`
+        if self.sources.measuring(self.update):  # XTRA
+            self.weigh_sources()
+        torch.manual_seed(cfg.seed_for("learn", self.update))
+        self.figures += self.fast_gradient_step()
         self.update += 1
 
         if self.update % cfg.acting_every == 0:
             self.acting.load(snapshot(self.model))
         if self.update % cfg.target_every == 0:
-            before, self.next_target = self.next_target, snapshot(self.model)
-            self.target.load(before if cfg.target_lag else self.next_target)
+            now = snapshot(self.model)
+            self.target.load(self.next_target if cfg.target_lag else now)
+            self.next_target = now
             for replay in self.reanalysed:
                 replay.swept = 0
 
     def gradient_step(self) -> tuple[Tensor]:
-        """All of an update that runs on the device. It reads nothing back, so it can be a CUDA graph."""
-        batch = self.sample()
+        """Gives a row of figures. It reads nothing from the device, so it can be a CUDA graph."""
+        batch = self.fast_sample()
         with self.speed.autocast(self.cfg.device):
-            loss, error, figures = self.losses(batch)
-        (loss * batch["task_weight"]).mean().backward()
-        norm = torch.nn.utils.clip_grad_norm_(self.learner.agent_parameters(), self.cfg.max_gradient_norm)
+            losses = self.fast_losses(batch)
+        (losses.loss * batch.task_weight).mean().backward()
+        weights = self.learner.agent_parameters()
+        norm = torch.nn.utils.clip_grad_norm_(weights, self.cfg.max_gradient_norm)
         for optimiser in self.optimisers:
             optimiser.step()
             optimiser.zero_grad()
-        self.prioritise(batch, error)
-        self.figure_names = [*figures, "gradient_norm"]
-        return (torch.stack([*figures.values(), norm]),)
+        self.fast_prioritise(batch, losses.error)
+
+        self.figure_names = [*losses.figures, "gradient_norm"]
+        return (torch.stack([*losses.figures.values(), norm]),)
 
     def sample(self) -> Batch:
-        return join([replay.sample(count, self.beta) for replay, count in zip(self.replays, self.counts, strict=True)])
+        shares = zip(self.replays, self.counts, strict=True)
+        return join([replay.sample(count, self.beta) for replay, count in shares])
 
     def prioritise(self, batch: Batch, error: Tensor) -> None:
-        error = torch.where(batch["value_known"][0], error, torch.nan)  # with no target, the priority stays as it is
-        parts = batch["position"].split(self.counts), error.split(self.counts)
-        for replay, position, its_error in zip(self.replays, *parts, strict=True):
-            replay.prioritise(position, its_error)
+        error = torch.where(batch.value_known[0], error, torch.nan)  # no target, so no error
+        positions = batch.position.split(self.counts)
+        errors = error.split(self.counts)
+        for i, replay in enumerate(self.replays):
+            replay.prioritise(positions[i], errors[i])
 
     def follow_schedules(self) -> None:
-        """They reach the update as tensors, because a CUDA graph would freeze a host number."""
-        rate = self.cfg.learning_rate_at(self.update)
-        self.learning_rate.fill_(rate)  # an unfused optimiser would read this back for every parameter
-        self.optimisers[0].param_groups[0]["lr"] = self.learning_rate if self.speed.fused else rate
-        self.beta.fill_(self.cfg.beta_at(self.update))
-        if self.model.training and self.update >= self.cfg.batch_norm_share * self.cfg.updates:
-            self.model.eval()  # from here BN uses its running statistics, and that takes another graph
-            self.speed.release(self.fast_update)
+        cfg = self.cfg
+        self.beta.fill_(cfg.beta_at(self.update))
+        rate: Any = cfg.learning_rate_at(self.update)
+        if self.speed.fused:  # any other optimiser would read a tensor back for every weight
+            rate = self.learning_rate.fill_(rate)
+        self.optimisers[0].param_groups[0]["lr"] = rate
+        if self.model.training and self.update >= cfg.batch_norm_share * cfg.updates:
+            self.model.eval()  # from here on, BN uses its running averages
+            self.speed.release(self.fast_gradient_step)
 
     def weigh_sources(self) -> None:
-        if self.sources.measuring(self.update):
-            self.begin("learning", self.cfg.seed_for("learn", self.update))  # for the batch that the update will draw
-            self.speed.release(self.fast_update)  # measuring needs as much memory again as the update's graph holds
-            self.sources.weigh(self.update, xtra.gradient_cosines(self.learner, self.speed, self.sample(), self.counts))
+        """XTRA: compare the games' gradients, on the batch that the update is about to draw."""
+        self.speed.release(self.fast_gradient_step)  # this needs as much memory as that holds
+        torch.manual_seed(self.cfg.seed_for("learn", self.update))
+        cosines = xtra.gradient_cosines(self.learner, self.speed, self.fast_sample(), self.counts)
+        self.sources.weigh(self.update, cosines)
 
-    # The state of a run.
+    # Beginning. From here on, nothing is the method.
 
-    def __init__(self, cfg: Config, speed: Speed) -> None:
-        self.cfg, self.speed = cfg, speed
+    def check_planners(self) -> None:
+        """Make sure that speed has not changed what the frozen networks compute."""
+        cfg = self.cfg
+        checks = [(self.acting, cfg.envs)]
+        if self.speed.fixed_shapes:  # each batch size then has code of its own
+            checks.append((self.target, cfg.sweep_size))
+        for planner, count in checks:
+            shape = count, cfg.stack * cfg.channels, *cfg.frame_shape[1:]
+            frames = torch.randint(256, shape, dtype=self.replays[0].frame.dtype, device=cfg.device)
+            planner.check(self.model, frames, self.replays[0].legal)
 
-        # Batches come from the run's own replay and, in XTRA, as many samples again from its source games.
-        self.sources = xtra.Sources(cfg)
-        self.replays: list[Replay] = [window.replay for window in self.sources.windows]
-        self.counts = [cfg.share(len(self.replays)) for _ in self.replays]
-        if not cfg.offline:
-            self.games = gyms.start(cfg, range(cfg.envs), cfg.max_frames, "game")
-            self.replay = Replay(cfg, self.games.legal, cfg.capacity, self.games.first_frame)
-            self.replays, self.counts = [self.replay, *self.replays], [cfg.batch_size, *self.counts]
-        self.reanalysed = [] if cfg.teachers else self.replays if cfg.offline else [self.replay]
+    def inherit(self) -> None:
+        """Begin from the weights of XTRA's student, or of --start-from's run, if there is one."""
+        cfg = self.cfg
+        for run, load in (cfg.pretrained, cfg.load), (cfg.start_from, "all"):
+            if run:
+                xtra.inherit(cfg, self.learner, run, load)
+                self.next_target = snapshot(self.model)
+                self.acting.load(self.next_target)
+                self.target.load(self.next_target)
 
-        torch.manual_seed(cfg.seed_for("weights"))
-        self.learner = speed.place(Learner(cfg, len(self.replays[0].legal)), cfg.device)
-        if cfg.pretrained:
-            xtra.load_student(cfg, self.learner)
-        self.model = self.learner.model
-        self.acting, self.target = Planner(cfg, speed, self.model), Planner(cfg, speed, self.model)
-        self.next_target = snapshot(self.model)
+    # The log.
 
-        self.learning_rate, self.beta = torch.zeros((), device=cfg.device), torch.zeros((), device=cfg.device)
-        self.optimisers: list[optim.Optimizer] = make_optimisers(cfg, speed, self.learner)
-        self.losses: Learner = speed.compile(self.learner)
-        self.fast_update: Callable[[], tuple[Tensor]] = speed.capture(self.gradient_step)
+    def keep_records(self, session: Session) -> None:
+        """Write whatever is due after an update."""
+        cfg = self.cfg
+        last = self.update == cfg.updates
+        if self.update % cfg.log_every == 0 or last:
+            line = self.log_line()
+            session.log(line)
+            session.show(line, self.clock)
+        if self.update in cfg.snapshot_updates:
+            self.pause()
+            files.write_tensors(session.folder.snapshot_file(self.update), self.model.state_dict())
+        if self.update % cfg.checkpoint_every == 0 and not last:
+            session.folder.save(self.state_dict())
+        session.bar.update()
 
-        self.update: int = 0  # updates made
-        self.steps: int = 0  # steps taken, over all environments
-        self.evaluated = 0  # the update of the last evaluation during training
-        self.scores: list[float] = []  # of all finished training games
-        self.figures: list[Tensor] = []  # one row per update since the last log line
-        self.figure_names = []
-        self.clock = Clock(cfg, sum(len(replay.frame) for replay in self.reanalysed if not replay.online))
+    def pause(self) -> None:
+        """Before anything is written: refuse a NaN, and stop the clock."""
+        update = self.update - len(self.figures)
+        finite = torch.stack(self.figures).isfinite().all(1).tolist() if self.figures else []
+        weights = torch.cat([weight.flatten() for weight in self.learner.state_dict().values()])
+        if not all(finite) or not weights.isfinite().all():
+            update = self.update if all(finite) else update + finite.index(False) + 1
+            raise UserError(f"NaN or infinity at update {update}; the last good checkpoint is kept")
+        self.clock.enter("")
 
-    def begin(self, phase: str, seed: int) -> None:
-        """Each piece has a seed made from its number, so a run's counters are all its random state."""
-        self.clock.enter(phase)
-        torch.manual_seed(seed)
+    def progress(self) -> Json:
+        seconds = round(self.clock.total, 2)
+        return {"update": self.update, "env_steps": self.steps, "seconds": seconds}
 
-    def advance(self) -> bool:
-        """Do the next piece. The counters say which that is, so the algorithm can be entered afresh at any time."""
-        return next(self.algorithm())
+    def log_line(self) -> Json:
+        self.pause()
+        means = torch.stack(self.figures).mean(0).tolist()
+        self.figures = []
+        line: Json = dict(zip(self.figure_names, means, strict=True))
+        rewarded = line.pop("rewarded")
+        line["reward_error"] = line["reward_error"] / rewarded if rewarded else None
+        replay = self.replays[0]
+        line["search_depth"] = replay.depth[: replay.size].mean().item()
+        line["rewards_in_replay"] = int(replay.reward.count_nonzero())
+        line["games"] = len(self.scores)
+        line["score"] = statistics.fmean(self.scores[-20:]) if self.scores else None
+        return self.progress() | line | self.sources.figures()
 
-    def evaluate(self, max_frames: int, signals: list[int]) -> dict[str, evaluation.Evaluation]:
-        return evaluation.evaluate_all(self.cfg, self.speed, self.model, max_frames, signals)
+    def evaluate(self, session: Session) -> None:
+        self.pause()
+        signals = session.deadline.signals
+        with contextlib.suppress(KeyboardInterrupt):  # after a signal, it is done on resuming
+            scores = scoring.score_so_far(self.cfg, self.speed, self.model, signals)
+            session.log(self.progress() | scores)
+            self.evaluated = self.update
 
-    # session.py's functions of a trainer, as its methods.
-    pause, check_finite, position = session.pause, session.check_finite, session.position
-    log_line, evaluation_line = session.log_line, session.evaluation_line
-    state, restore = session.state, session.restore
+    # Saving.
+
+    def state_dict(self) -> Json:
+        self.pause()
+        state = {
+            "update": self.update,
+            "env_steps": self.steps,
+            "evaluated": self.evaluated,
+            "seconds": self.clock.seconds,
+            "figures": self.figures,
+            "actions": self.model.actions,
+            "learner": self.learner.state_dict(),
+            "acting": self.acting.weights,
+            "target": self.target.weights,
+            "next_target": self.next_target,
+            "optimisers": [optimiser.state_dict()["state"] for optimiser in self.optimisers],
+            "swept": [replay.swept for replay in self.reanalysed],
+            "sources": self.sources.state_dict(),
+        }
+        if not self.cfg.offline:
+            # Atari's frames are not saved: playing the same actions again brings them back.
+            names = ["action", "acted_policy", "priority", *Plan._fields]
+            if self.cfg.env:  # another environment may not be deterministic
+                names += dataset.ARRAYS
+            state["replay"] = {name: getattr(self.replay, name) for name in names}
+            state["checksum"] = self.games.checksum
+            state["scores"] = self.scores
+        return state
+
+    def load_state_dict(self, state: Json) -> None:
+        if not self.cfg.offline:
+            self.play_again(state)
+        self.update = state["update"]
+        self.evaluated = state["evaluated"]
+        self.clock.seconds = state["seconds"]
+        self.figures = [row.to(self.cfg.device) for row in state["figures"]]
+        self.learner.load_state_dict(state["learner"])
+        self.acting.load(state["acting"])
+        self.target.load(state["target"])
+        self.next_target = state["next_target"]
+        for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": saved})
+        self.sources.load_state_dict(state["sources"])
+        for replay, swept in zip(self.reanalysed, state["swept"], strict=True):
+            replay.swept = swept
+
+    def play_again(self, state: Json) -> None:
+        """Bring the games and the replay to where they were. An emulator cannot be saved."""
+        cfg = self.cfg
+        actions = state["replay"]["action"][: state["env_steps"]].view(-1, cfg.envs)
+        stretches = actions.split(1 + 1000 // cfg.envs)
+        for stretch in terminal.bar(stretches, f"replaying the games {terminal.TIME_LEFT}"):
+            # Play first and store afterwards, or torch's idle threads spin on the emulator's cores.
+            steps = [self.games.step(action) for action in stretch]
+            for action, step in zip(stretch, steps, strict=True):
+                self.store(action, step)
+        for name, array in state["replay"].items():
+            getattr(self.replay, name).copy_(array)
+
+        if self.games.checksum == state["checksum"]:
+            return
+        if not cfg.env:
+            raise ValueError("its actions no longer give the same frames; has ale-py changed?")
+        terminal.warn(f"{cfg.env} is not deterministic: all steps are kept, and episodes are cut")
+        self.games = gyms.start(cfg, range(cfg.envs), cfg.max_frames, "game", self.steps)
+        self.scores = state["scores"]
+        now = slice(self.steps, self.steps + cfg.envs)
+        self.replay.frame[now] = self.games.first_frame
+        self.replay.elapsed[now] = 0
 
 
 def make_optimisers(cfg: Config, speed: Speed, learner: Learner) -> list[optim.Optimizer]:
-    fast: dict[str, Any] = {"fused": speed.fused, "foreach": False}
-    kinds: Any = dict(sgd=partial(optim.SGD, momentum=0.9), adamw=partial(optim.AdamW, capturable=speed.captured))
-    agent = kinds[cfg.optimiser](learner.agent_parameters(), weight_decay=cfg.weight_decay, **fast)
+    """The agent's optimiser and, if there is a decoder, that one's."""
+    fast: Json = {"fused": speed.fused, "foreach": False}
+    weights = learner.agent_parameters()
+    agent: optim.Optimizer
+    if cfg.optimiser == "sgd":
+        agent = optim.SGD(weights, momentum=0.9, weight_decay=cfg.weight_decay, **fast)
+    else:
+        agent = optim.AdamW(
+            weights, weight_decay=cfg.weight_decay, capturable=speed.captured, **fast
+        )
     if learner.decoder is None:
         return [agent]
-    return [agent, optim.Adam(learner.decoder.parameters(), 0.002, capturable=speed.captured, **fast)]
+    weights = list(learner.decoder.parameters())
+    return [agent, optim.Adam(weights, lr=0.002, capturable=speed.captured, **fast)]
 
 
-def train(cfg: Config, why: str = "as asked", typed: Names = (), among: session.Chain = ()) -> dict[str, Any] | None:
-    """Start or continue `cfg`'s run, which may be `among` XTRA's. Gives its result, or None at the time limit."""
+def train(cfg: Config, *, typed: Names = ()) -> Json | None:
+    """Start or continue `cfg`'s run. Gives its result, or None if it stops at its time limit.
+
+    A run keeps the values that its preset had when it began, except for settings that are `typed`.
+    """
     cfg = stages.resolve(cfg)
     if cfg.xtra and not cfg.pretrained:
-        return chain(cfg, why)
-    return session.run(cfg, why, typed, Trainer, evaluation.score, among)
+        return train_in_stages(cfg)
+
+    session = Session(cfg, typed)
+    cfg = session.cfg
+    folder = session.folder
+    result = folder.result()
+    if result:
+        terminal.say(f"{folder.path} is already finished, with a score of {result['mean']:.1f}.")
+        return result
+
+    with session.opened() as checkpoint:
+        trainer = Trainer(cfg, session.speed)
+        trainer.check_planners()
+        if checkpoint:
+            with files.reading(folder.checkpoint_file):
+                trainer.load_state_dict(checkpoint)
+        else:
+            trainer.inherit()
+            session.begin(trainer.state_dict())
+        with session.training(trainer.update):
+            xtra.label(cfg, session.speed, session.deadline)  # XTRA
+            trainer.run(session)
+        if session.stopped_early(trainer.update, trainer.clock):
+            return None
+        played = scoring.final_scores(cfg, session.speed, trainer.model)
+        return session.finish(trainer.progress(), played)
 
 
-chain, loop, SAVED = partial(stages.chain, train=train), session.loop, session.SAVED
+def train_in_stages(cfg: Config) -> Json | None:
+    """XTRA from nothing. Each stage is an ordinary run or dataset, and is reused once finished."""
+    plan = stages.plan(cfg)
+    title = f"Preset {cfg.preset}: {cfg.method} on {cfg.game}, in these stages:"
+    terminal.say(title, *(stage.describe() for stage in plan))
+    deadline = terminal.Deadline(cfg.time_limit)
+    left = cfg.time_limit
+    for stage in stages.in_turn(plan[:-1]):
+        with contextlib.suppress(files.Busy):  # another command is working on it
+            if stage.collect_from:
+                stage.collect(left)
+            else:
+                train(stage.cfg.replace(time_limit=left))
+        if cfg.time_limit:
+            left = deadline.left()
+            if left <= 0:
+                terminal.say("Stopped at the time limit. The same command carries on from there.")
+                return None
+    return train(plan[-1].cfg.replace(time_limit=left))
 
 
 def main(argv: list[str] | None = None) -> None:
-    with terminal.plain_errors(session.SIZES):
-        cfg, why, typed = session.read_command(argv)
-        tune_process()
-        train(cfg, why, typed)
+    sizes = "--steps, --window-steps or --frame-size (the replay), --batch-size or --sweep-batch"
+    with terminal.plain_errors(sizes):
+        cfg, typed = flags.read_command(argv)
+        machine.tune_process()
+        train(cfg, typed=typed)
 
 
 if __name__ == "__main__":

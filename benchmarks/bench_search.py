@@ -1,83 +1,102 @@
-"""The search alone: beside DeepMind's mctx (if installed) on a trivial model, then with the paper's network."""
+"""The search alone: on a trivial model beside DeepMind's mctx, then with the paper's network."""
 
 import argparse
 import importlib.util
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from measure import DEVICE, isolated, timed  # first: it puts the project on the import path
+from measure import DEVICE, isolated, timed
 from torch import Tensor
 
-import config
 from mcts_kernel import search
-from speed import Speed, hardware, tune_process
 from tcsr import Model
+from tcsr_lib import config
+from tcsr_lib.system.machine import hardware, tune_process
+from tcsr_lib.system.speed import Speed
 
-SIMULATIONS, STATES, ACTIONS, DISCOUNT = 50, 1000, 4, 0.997**4
+SIMULATIONS = 50
+STATES = 1000
+ACTIONS = 4
+DISCOUNT = 0.997**4
 
 
 def tables() -> list[Tensor]:
     """The trivial model: each state's next states, rewards, value and policy logits, all random."""
     torch.manual_seed(0)
     shape = STATES, ACTIONS
-    return [torch.randint(STATES, shape), 0.1 * torch.randn(shape), torch.randn(STATES), torch.randn(shape)]
+    following = torch.randint(STATES, shape)
+    return [following, 0.1 * torch.randn(shape), torch.randn(STATES), torch.randn(shape)]
 
 
-def searcher(speed: Speed, model: Any, root: list[Tensor], horizon: int) -> Callable[[], Any]:
-    options: dict[str, Any] = {"simulations": SIMULATIONS, "discount": DISCOUNT, "horizon": horizon}
-    options |= {"compile": speed.compile} if speed.compiled else {}
-
+def time_search(speed: Speed, model: Any, root: list[Tensor], horizon: int) -> float:
     def run(noise: Tensor, ties: Tensor) -> tuple[Tensor]:
-        return (search(model, *root, noise=noise, ties=ties, kernel=speed.kernel, **options).root_visits,)
+        tree = search(
+            model,
+            *root,
+            simulations=SIMULATIONS,
+            discount=DISCOUNT,
+            horizon=horizon,
+            noise=noise,
+            ties=ties,
+            kernel=speed.kernel,
+            compile=speed.compile,
+        )
+        return (tree.root_visits,)
 
-    fast, trees = speed.capture(run), len(root[0])
-    dirichlet = torch.distributions.Dirichlet(torch.full((trees, ACTIONS), 0.3, device=DEVICE))
-    return lambda: fast(dirichlet.sample(), torch.rand(SIMULATIONS + 1, ACTIONS, trees, device=DEVICE))
+    trees = len(root[0])
+    noise = torch.distributions.Dirichlet(torch.full((trees, ACTIONS), 0.3, device=DEVICE))
+    fast = speed.capture(run)
+    shape = SIMULATIONS + 1, ACTIONS, trees
+    return timed(lambda: fast(noise.sample(), torch.rand(shape, device=DEVICE)))
 
 
 def time_trivial(trees: int, speed: Speed) -> float:
-    return timed(trivial(trees, speed))
-
-
-def trivial(trees: int, speed: Speed) -> Callable[[], Any]:
     following, reward, value, logits = (table.to(DEVICE) for table in tables())
 
-    def model(state: Tensor, memory: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    def model(state: Tensor, memory: Tensor, action: Tensor) -> tuple[Tensor, ...]:
         after = following[state, action]
         return after, memory, reward[state, action], value[after], logits[after]
 
     roots = torch.arange(trees, device=DEVICE) % STATES
-    return searcher(speed, model, [roots, torch.zeros(trees, 1, device=DEVICE), logits[roots]], horizon=1)
+    memory = torch.zeros(trees, 1, device=DEVICE)
+    return time_search(speed, model, [roots, memory, logits[roots]], horizon=1)
 
 
 def time_mctx(trees: int) -> tuple[float, str]:
-    """MuZero's search, jitted. Its rule for unvisited actions differs from ours, and so its trees do a little."""
+    """MuZero's search, jitted. It values unvisited actions otherwise, so its trees differ a bit."""
     import jax
     import mctx
 
     following, reward, value, logits = (jax.numpy.asarray(table.numpy()) for table in tables())
 
     def model(params: None, key: Any, action: Any, state: Any) -> tuple[Any, Any]:
-        after, discount = following[state, action], jax.numpy.full(trees, DISCOUNT)
-        output = {"reward": reward[state, action], "prior_logits": logits[after], "value": value[after]}
-        return mctx.RecurrentFnOutput(discount=discount, **output), after
+        after = following[state, action]
+        output = mctx.RecurrentFnOutput(
+            reward=reward[state, action],
+            discount=jax.numpy.full(trees, DISCOUNT),
+            prior_logits=logits[after],
+            value=value[after],
+        )
+        return output, after
 
+    @jax.jit
     def run(key: Any, roots: Any) -> Any:
         root = mctx.RootFnOutput(prior_logits=logits[roots], value=value[roots], embedding=roots)
         return mctx.muzero_policy(None, key, root, model, SIMULATIONS).action_weights
 
-    fast, key, roots = jax.jit(run), jax.random.key(0), jax.numpy.arange(trees) % STATES
-    return timed(lambda: fast(key, roots).block_until_ready()), jax.default_backend()
+    key = jax.random.key(0)
+    roots = jax.numpy.arange(trees) % STATES
+    return timed(lambda: run(key, roots).block_until_ready()), jax.default_backend()
 
 
-def time_paper(cfg: config.Config, trees: int) -> float:
+def time_paper(trees: int) -> float:
     """From latents that are already encoded. The network is untrained, so its trees are shallow."""
+    cfg = config.preset("paper", device=DEVICE)
     speed = Speed.choose(cfg)
-    model = speed.freeze(speed.place(Model(cfg, ACTIONS), DEVICE))
-    latent, memory, _, logits = model.observe(torch.randint(256, (1, 12, 96, 96), dtype=torch.uint8, device=DEVICE))
-    root = [x.repeat_interleave(trees, 0) for x in (latent, memory, logits)]
-    return timed(searcher(speed, model.imagine, root, horizon=cfg.horizon))
+    model = speed.freeze(speed.place(Model(cfg.architecture, ACTIONS), DEVICE))
+    root = model.observe(torch.randint(256, (1, 12, 96, 96), dtype=torch.uint8, device=DEVICE))
+    roots = [x.repeat_interleave(trees, 0) for x in (root.latent, root.memory, root.logits)]
+    return time_search(speed, model.imagine, roots, cfg.horizon)
 
 
 def main() -> None:
@@ -85,8 +104,9 @@ def main() -> None:
     tune_process()
     ours = {"plain": Speed()}
     if DEVICE == "cuda":
-        ours |= {"Triton": Speed(kernel=True), "Triton, captured": Speed(kernel=True, captured=True)}
-    print(f"Milliseconds for {SIMULATIONS} simulations with {ACTIONS} actions, on {hardware(DEVICE)}:")
+        ours["Triton"] = Speed(kernel=True)
+        ours["Triton, captured"] = Speed(kernel=True, captured=True)
+    print(f"Milliseconds for {SIMULATIONS} simulations of {ACTIONS} actions on {hardware(DEVICE)}:")
     for trees in 4, 256, 4096:
         times = {name: time_trivial(trees, speed) for name, speed in ours.items()}
         if importlib.util.find_spec("mctx"):
@@ -94,7 +114,7 @@ def main() -> None:
             times[f"mctx on {backend}"] = seconds
         row = " | ".join(f"{name} {1000 * seconds:8.1f}" for name, seconds in times.items())
         print(f"{trees:>5} trees, trivial model: {row}", flush=True)
-    print(f" 1536 trees, paper network: {1000 * time_paper(config.preset('paper', device=DEVICE), 1536):.1f}")
+    print(f" 1536 trees, paper network: {1000 * time_paper(1536):.1f}")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,6 @@
-"""Timing and memory for the benchmarks. Importing this also lets them import the project.
-
-CHECKOUT in the environment names another copy of the project to measure, such as an earlier release.
-"""
+"""Timing and memory for the benchmarks. Importing this also lets them import the project."""
 
 import multiprocessing
-import os
 import resource
 import statistics
 import sys
@@ -16,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-sys.path.insert(0, os.environ.get("CHECKOUT") or str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Result = TypeVar("Result")
@@ -44,7 +40,8 @@ def peak_gigabytes() -> float:
     """The most that this process has held: on a GPU, reserved by PyTorch; on a CPU, resident."""
     if DEVICE == "cuda":
         return torch.cuda.max_memory_reserved() / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def isolated(function: Callable[..., Result], *arguments: Any) -> Result:

@@ -12,16 +12,23 @@ CELLS, PIXELS, APPLES = 7, 6, 10  # cells on a side, pixels to a cell, and apple
 
 
 class Catch(gym.Env[np.ndarray, np.int64]):
-    """Move a basket left (0), nowhere (1) or right (2) to catch apples. All are within reach: the best score is 10."""
+    """Move a basket left (0), nowhere (1) or right (2) to catch apples.
+
+    All are within reach: the best score is 10.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 15}
 
     def __init__(self, render_mode: str | None = None) -> None:
         self.render_mode = render_mode
         self.action_space = gym.spaces.Discrete(3)
-        self.observation_space = gym.spaces.Box(0, 255, (CELLS * PIXELS, CELLS * PIXELS, 3), np.uint8)
+        self.observation_space = gym.spaces.Box(
+            0, 255, (CELLS * PIXELS, CELLS * PIXELS, 3), np.uint8
+        )
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Any = None
+    ) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)  # draw all chance from self.np_random, and a run resumes exactly
         self.basket, self.column = self.np_random.integers(CELLS, size=2).tolist()
         self.row, self.left = 0, APPLES

@@ -9,12 +9,14 @@ import pytest
 import torch
 
 import train
-from run_folder import RunFolder
+from tcsr_lib.store.run_folder import RunFolder
 
 
 def start(*arguments, **options):
     command = [sys.executable, train.__file__, *map(str, arguments)]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
 
 
 def run(*arguments, **options):
@@ -43,7 +45,10 @@ def outcome(folder):
     folder = RunFolder(folder)
     log = [json.loads(line) | {"seconds": 0} for line in folder.log_file.read_text().splitlines()]
     checkpoint = folder.checkpoint()
-    tensors = {name: {k: v.tolist() for k, v in checkpoint.get(name, {}).items()} for name in ("learner", "replay")}
+    tensors = {
+        name: {k: v.tolist() for k, v in checkpoint.get(name, {}).items()}
+        for name in ("learner", "replay")
+    }
     return {"log": log, "result": folder.result() | {"seconds": 0}} | tensors
 
 

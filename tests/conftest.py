@@ -12,7 +12,8 @@ if not torch.cuda.is_available():
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
-# A shell's background job starts with Ctrl-C ignored, and would pass that on to the commands that the tests interrupt.
+# A shell's background job starts with Ctrl-C ignored, and would pass that on to the commands that
+# the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
@@ -23,7 +24,10 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def quick_collections():
-    """Each stage of XTRA collects garbage. That need not look through all of PyTorch, nor what earlier tests keep."""
+    """Each stage of XTRA collects garbage.
+
+    That need not look through all of PyTorch, nor what earlier tests keep.
+    """
     gc.collect()
     gc.freeze()
 
@@ -36,4 +40,4 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def emulate(monkeypatch):
     """Put a fake from fakes.py in the emulator's place."""
-    return lambda fake: monkeypatch.setattr("atari.AtariVectorEnv", fake)
+    return lambda fake: monkeypatch.setattr("tcsr_lib.envs.atari.AtariVectorEnv", fake)

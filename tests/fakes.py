@@ -1,4 +1,6 @@
-"""Small runs, and stand-ins for ale-py's vector environment whose every frame and reward a test can predict."""
+"""Small runs, and stand-ins for ale-py's vector environment whose every frame and reward a test can
+predict.
+"""
 
 import itertools
 import signal
@@ -8,9 +10,10 @@ import numpy as np
 import torch
 from ale_py import Action
 
-import config
-import eval as evaluation
-from speed import Speed
+from tcsr import Batch, Learner, Model
+from tcsr_lib import config
+from tcsr_lib.run import scoring
+from tcsr_lib.system.speed import Speed
 from train import Trainer, train
 
 
@@ -19,8 +22,17 @@ def tiny(**changes):
     return config.preset("smoke", **{"precision": "fp32"} | changes)
 
 
+def make_model(cfg, actions):
+    return Model(cfg.architecture, actions)
+
+
+def make_learner(cfg, actions):
+    return Learner(cfg.architecture, cfg.objective, actions)
+
+
 def trainer_at(update, cfg, speed=None):
     trainer = Trainer(cfg, speed or Speed.choose(cfg))
+    trainer.inherit()
     while trainer.update < update:
         trainer.advance()
     return trainer
@@ -28,23 +40,28 @@ def trainer_at(update, cfg, speed=None):
 
 def random_batch(cfg, B=8):
     K = cfg.unroll
-    return {
-        "frames": torch.randint(256, (B, (cfg.stack + K) * cfg.channels, *cfg.frame_shape[1:]), dtype=torch.uint8),
-        "action": torch.randint(3, (K, B)),
-        "prefix": torch.randint(3, (K, B)).float(),
-        "rewarded": torch.rand(K, B) < 0.3,
-        "policy": torch.randn(K + 1, B, 3).softmax(-1),
-        "value": 3 * torch.randn(K + 1, B),
-        "value_known": torch.ones(K + 1, B, dtype=torch.bool),
-        "alive": torch.ones(K + 1, B, dtype=torch.bool),
-        "weight": torch.rand(B),
-    }
+    shape = B, (cfg.stack + K) * cfg.channels, *cfg.frame_shape[1:]
+    return Batch(
+        position=torch.arange(B),
+        frames=torch.randint(256, shape, dtype=torch.uint8),
+        action=torch.randint(3, (K, B)),
+        prefix=torch.randint(3, (K, B)).float(),
+        rewarded=torch.rand(K, B) < 0.3,
+        policy=torch.randn(K + 1, B, 3).softmax(-1),
+        value=3 * torch.randn(K + 1, B),
+        value_known=torch.ones(K + 1, B, dtype=torch.bool),
+        alive=torch.ones(K + 1, B, dtype=torch.bool),
+        weight=torch.rand(B),
+        task_weight=torch.ones(B),
+    )
 
 
 class Emulator:
     """Restarts a game in the step that ends it. Subclasses give `start`, `move` and `draw`."""
 
-    ale = SimpleNamespace(get_action_set=lambda: [Action.LEFT, Action.NOOP, Action.RIGHT])  # ids 4, 0 and 3
+    ale = SimpleNamespace(
+        get_action_set=lambda: [Action.LEFT, Action.NOOP, Action.RIGHT]
+    )  # ids 4, 0 and 3
 
     def __init__(self, game, num_envs, max_num_frames_per_episode, img_height, grayscale, **_):
         self.n, self.cap = num_envs, max_num_frames_per_episode // 4
@@ -58,13 +75,21 @@ class Emulator:
         return self.screens(), {"lives": np.ones(self.n, int)}
 
     def step(self, actions):
-        reward, over = (np.array(x) for x in zip(*map(self.move, range(self.n), actions), strict=True))
+        reward, over = (
+            np.array(x) for x in zip(*map(self.move, range(self.n), actions), strict=True)
+        )
         self.t += 1
         cut = self.t >= self.cap
         for env in np.flatnonzero(over | cut):
             self.game[env], self.t[env] = self.game[env] + 1, 0
             self.start(env)
         return self.screens(), reward, over, cut, {"lives": np.ones(self.n, int)}
+
+    def send(self, actions):
+        self.sent = actions
+
+    def recv(self):
+        return self.step(self.sent)
 
     def screens(self):
         screens = np.zeros(self.shape, np.uint8)
@@ -77,9 +102,11 @@ class Emulator:
 
 
 def labelled(length, reward=lambda env, game, t: 1):
-    """A game that lasts `length(env, game)` steps, and writes (env, game, t) into its first three pixels.
+    """A game that lasts `length(env, game)` steps, and writes (env, game, t) into its first three
+    pixels.
 
-    An emulator of one game takes its number from those made before it, as an evaluation makes one for each game.
+    An emulator of one game takes its number from those made before it, as an evaluation makes one
+    for each game.
     """
     made = itertools.count()
 
@@ -100,9 +127,12 @@ def labelled(length, reward=lambda env, game, t: 1):
 
 
 class Catch(Emulator):
-    """A ball falls for four steps down one of four columns. Being under it then scores 1, else 0.
+    """A ball falls for four steps down one of four columns.
 
-    Chance scores a quarter. Only the last step is rewarded, but the moves that earn it come earlier.
+    Being under it then scores 1, else 0.
+
+    Chance scores a quarter. Only the last step is rewarded, but the moves that earn it come
+    earlier.
     """
 
     def start(self, env):
@@ -122,7 +152,9 @@ class Catch(Emulator):
 
 
 class LateCatch(Catch):
-    """The landed ball lies still for three more steps before it is scored, so no small search sees that far."""
+    """The landed ball lies still for three more steps before it is scored, so no small search sees
+    that far.
+    """
 
     def move(self, env, action):
         ball, paddle = self.places[env]
@@ -132,9 +164,12 @@ class LateCatch(Catch):
 
 
 def stopping_often(cfg, monkeypatch):
-    """Finish a run in many commands: SIGTERM comes at every third piece of the loop, and in some evaluations."""
+    """Finish a run in many commands.
+
+    SIGTERM comes at every third piece of the loop, and in some evaluations.
+    """
     calls, stops = [], 0
-    for owner, name in (Trainer, "advance"), (evaluation, "evaluate"):
+    for owner, name in (Trainer, "advance"), (scoring, "evaluate"):
 
         def stopping(*args, original=getattr(owner, name), name=name):  # noqa: B008
             calls.append(name)

@@ -10,14 +10,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from speed import Speed
+from tcsr_lib.system.speed import Speed
 
 
 class OnlyMeta(TorchDispatchMode):
-    """Also refuses the CPU scalars that the meta device lets through, and that a CUDA graph would freeze."""
+    """Also refuses the CPU scalars that the meta device lets through, and that a CUDA graph would
+    freeze.
+    """
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        assert all(x.is_meta for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)), function
+        assert all(x.is_meta for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)), (
+            function
+        )
         return function(*args, **kwargs or {})
 
 
@@ -42,14 +46,23 @@ class Recording(TorchDispatchMode):
             if storage.data_ptr() not in self.before:
                 self.before[storage.data_ptr()] = storage, storage.clone()
         result = function(*args, **kwargs)
-        if function.namespace == "aten" and not function.is_view and torch.Tag.inplace_view not in function.tags:
-            fixed = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))  # as they are shaped now
+        if (
+            function.namespace == "aten"
+            and not function.is_view
+            and torch.Tag.inplace_view not in function.tags
+        ):
+            fixed = tree_map_only(
+                torch.Tensor, torch.Tensor.detach, (args, kwargs, result)
+            )  # as they are shaped now
             self.calls.append((function, *fixed))
         return result
 
 
 class Graph:
-    """For torch.cuda.CUDAGraph. As there, capturing changes nothing, and a replay runs no Python of the program's."""
+    """For torch.cuda.CUDAGraph.
+
+    As there, capturing changes nothing, and a replay runs no Python of the program's.
+    """
 
     replays = 0
 
@@ -67,22 +80,31 @@ class Graph:
     def replay(self):
         Graph.replays += 1
         for function, args, kwargs, outputs in self.calls:
-            for output, new in zip(tensors(outputs), tensors(function(*args, **kwargs)), strict=True):
+            for output, new in zip(
+                tensors(outputs), tensors(function(*args, **kwargs)), strict=True
+            ):
                 if output.data_ptr() != new.data_ptr():
                     output.copy_(new)
 
 
 def use_graphs(monkeypatch):
-    """Have commands on the CPU go through the real `Captured`. Streams come from a rotating pool of 32."""
+    """Have commands on the CPU go through the real `Captured`.
+
+    Streams come from a rotating pool of 32.
+    """
     choose, streams = Speed.choose, itertools.cycle(range(32))
-    monkeypatch.setattr(Speed, "choose", lambda cfg: dataclasses.replace(choose(cfg), captured=True))
+    monkeypatch.setattr(
+        Speed, "choose", lambda cfg: dataclasses.replace(choose(cfg), captured=True)
+    )
     monkeypatch.setattr(Graph, "replays", 0)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", Graph.capturing)
     monkeypatch.setattr(torch.cuda, "Stream", lambda: next(streams))
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "synchronize", bool)
-    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_get_capturable_supported_devices", lambda **_: ["cpu"])
+    monkeypatch.setattr(
+        sys.modules["torch.optim.adam"], "_get_capturable_supported_devices", lambda **_: ["cpu"]
+    )
 
 
 def on_card(tensor):
@@ -90,10 +112,16 @@ def on_card(tensor):
 
 
 class Card(TorchFunctionMode):
-    """Makes on the CPU what is asked for on "cuda", marks its storage, and refuses what a real card would."""
+    """Makes on the CPU what is asked for on "cuda", marks its storage, and refuses what a real card
+    would.
+    """
 
     MOVES = torch.Tensor.to, torch.Tensor.cpu
-    CROSSING = torch.Tensor.copy_, torch._has_compatible_shallow_copy_type, torch.Tensor.data.__set__
+    CROSSING = (
+        torch.Tensor.copy_,
+        torch._has_compatible_shallow_copy_type,
+        torch.Tensor.data.__set__,
+    )
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
@@ -109,14 +137,23 @@ class Card(TorchFunctionMode):
         def is_device(x):
             return isinstance(x, torch.device) or isinstance(x, str) and x in ("cpu", "cuda")
 
-        inputs, devices = tensors((args, kwargs)), [x for x in (*args, kwargs.get("device")) if is_device(x)]
-        card = str(devices[0]) == "cuda" if devices else function is not torch.Tensor.cpu and any(map(on_card, inputs))
+        inputs, devices = (
+            tensors((args, kwargs)),
+            [x for x in (*args, kwargs.get("device")) if is_device(x)],
+        )
+        card = (
+            str(devices[0]) == "cuda"
+            if devices
+            else function is not torch.Tensor.cpu and any(map(on_card, inputs))
+        )
         if function in (
             torch.Tensor.__getitem__,
             torch.Tensor.__setitem__,
         ):  # a card takes these from the host
             inputs = [] if on_card(args[0]) else tensors(args[:2])
-        places = {on_card(x) for x in inputs if x.dim() or on_card(x)}  # the host's scalars mix with anything
+        places = {
+            on_card(x) for x in inputs if x.dim() or on_card(x)
+        }  # the host's scalars mix with anything
         if len(places) > 1 and function not in self.CROSSING:
             raise RuntimeError(f"{function.__name__} mixes the card's tensors with the host's")
 

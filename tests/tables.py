@@ -16,12 +16,23 @@ both = pytest.mark.parametrize(
 )
 
 
-def search(tables, roots, kernel, simulations=20, horizon=5, device=None, gumbel=None, discount=DISCOUNT, **options):
+def search(
+    tables,
+    roots,
+    kernel,
+    simulations=20,
+    horizon=5,
+    device=None,
+    gumbel=None,
+    discount=DISCOUNT,
+    **options,
+):
     """Search a model whose latent is a state number and whose memory is the sum of its rewards."""
     device = device or (KERNEL_DEVICE if kernel else "cpu")
     following = torch.as_tensor(tables["next"], device=device)
     reward, value, logits = (
-        torch.as_tensor(tables[name], dtype=torch.float32, device=device) for name in ("reward", "value", "logits")
+        torch.as_tensor(tables[name], dtype=torch.float32, device=device)
+        for name in ("reward", "value", "logits")
     )
 
     def model(state, memory, action):
@@ -29,13 +40,14 @@ def search(tables, roots, kernel, simulations=20, horizon=5, device=None, gumbel
         return after, prefix[:, None], prefix, value[after], logits[after]
 
     roots = torch.as_tensor(roots, device=device)
-    options = {name: torch.as_tensor(x, device=device) for name, x in options.items() if x is not None}
+    options = {
+        name: torch.as_tensor(x, device=device) for name, x in options.items() if x is not None
+    }
     memory = torch.zeros(len(roots), 1, device=device)
     options |= {"value": value[roots]} if gumbel else {}
-    tree = mcts_kernel.search(
-        model, roots, memory, logits[roots],
-        simulations=simulations, discount=discount, horizon=horizon, kernel=kernel, gumbel=gumbel, **options,
-    )  # fmt: skip
+    options |= dict(discount=discount, horizon=horizon, kernel=kernel, gumbel=gumbel)
+    options |= dict(simulations=simulations)
+    tree = mcts_kernel.search(model, roots, memory, logits[roots], **options)
     return mcts_kernel.Tree(*(array.cpu() for array in tree))
 
 

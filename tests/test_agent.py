@@ -1,6 +1,5 @@
 """An agent from Python, exported agents, and the lesson."""
 
-import dataclasses
 import re
 from pathlib import Path
 
@@ -9,15 +8,15 @@ import nbclient
 import nbformat
 import pytest
 import torch
-from checks import assert_same, refusal
-from fakes import tiny
 
 import eval as evaluation
-import gyms
 import train
-from config import UserError
-from planner import Agent
-from run_folder import load_run
+from checks import assert_same, refusal
+from fakes import tiny
+from tcsr_lib import Agent
+from tcsr_lib.config import UserError
+from tcsr_lib.envs import gyms
+from tcsr_lib.store.run_folder import load_run
 
 ROOT = Path(train.__file__).parent
 
@@ -37,26 +36,41 @@ def play(agent, env, seed):
 
 
 def test_it_scores_as_an_evaluation_does(monkeypatch):
-    monkeypatch.setattr(torch, "rand", torch.zeros)  # the two would draw different numbers to break ties with
+    monkeypatch.setattr(
+        torch, "rand", torch.zeros
+    )  # the two would draw different numbers to break ties with
     cfg = tiny(env="CartPole-v1", eval_episodes=6, out="run")
     scores, env = train.train(cfg)["scores"], gym.make("CartPole-v1")
     agent = Agent("run", env)
-    assert [play(agent, env, cfg.seed_for("evaluation game", i)) for i in range(6)] == scores and len(set(scores)) > 1
-    assert agent.visits.keys() == {0, 1} and sum(agent.visits.values()) == cfg.simulations and agent.value > 0
+    assert [
+        play(agent, env, cfg.seed_for("evaluation game", i)) for i in range(6)
+    ] == scores and len(set(scores)) > 1
+    assert (
+        agent.visits.keys() == {0, 1}
+        and sum(agent.visits.values()) == cfg.simulations
+        and agent.value > 0
+    )
 
 
 @pytest.mark.parametrize("grey", [True, False])
 def test_an_atari_screen_is_shrunk_as_the_emulator_shrinks_it(grey):
     cfg, env = tiny(game="Qbert", grey=grey, frame_size=64), gym.make("ALE/Qbert-v5")
-    small, whole = (gyms.start(cfg, range(1), 1000, "game", screen=screen) for screen in (None, (210, 160)))
+    small, whole = (
+        gyms.start(cfg, range(1), 1000, "game", screen=screen) for screen in (None, (210, 160))
+    )
     ours = gyms.frame(cfg, env.observation_space, whole.first_frame[0].permute(1, 2, 0).numpy())
-    assert small.first_frame.float().std() > 20 and abs(ours - small.first_frame[0].numpy()).max() <= 2
+    assert (
+        small.first_frame.float().std() > 20 and abs(ours - small.first_frame[0].numpy()).max() <= 2
+    )
 
 
 @pytest.mark.parametrize("full", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
 def test_each_atari_action_presses_the_same_button(full, shared):
-    cfg, env = tiny(game="Breakout", all_actions=shared), gym.make("ALE/Breakout-v5", full_action_space=full)
+    cfg, env = (
+        tiny(game="Breakout", all_actions=shared),
+        gym.make("ALE/Breakout-v5", full_action_space=full),
+    )
     actions, names = gyms.actions(cfg, env), env.unwrapped.get_action_meanings()
     assert list(actions) == ([0, 1, 3, 4] if shared else [0, 1, 2, 3])
     assert [names[action] for action in actions.values()] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
@@ -86,12 +100,14 @@ def test_an_exported_agent_is_not_trained_over():
     evaluation.main(["run", "--export", "agent"])
     flags = ["--env", "CartPole-v1", "--preset", "smoke", "--updates", "1", "--out", "agent"]
     assert "--start-from agent" in refusal(train.main, flags, ".")
-    assert train.train(dataclasses.replace(cfg, start_from="agent", out="more"))["updates"] == 1
+    assert train.train(cfg.replace(start_from="agent", out="more"))["updates"] == 1
 
 
 def test_the_agents_are_small_and_open():
     folders = sorted((ROOT / "agents").iterdir())
-    assert len(folders) == 3 and [load_run(folder)[0].game for folder in folders] == [path.name for path in folders]
+    assert len(folders) == 3 and [load_run(folder)[0].game for folder in folders] == [
+        path.name for path in folders
+    ]
     assert all(sum(file.stat().st_size for file in folder.iterdir()) < 2e6 for folder in folders)
 
 
@@ -109,6 +125,11 @@ def test_the_lesson_runs(monkeypatch):
     monkeypatch.setenv("LESSON_PRESET", "smoke")
     monkeypatch.setenv("LESSON_FOLDER", str(Path.cwd()))
     nbclient.execute(lesson, cwd=ROOT / "examples")
-    shown = [kind for cell in lesson.cells for output in cell.get("outputs", []) for kind in output.get("data", {})]
+    shown = [
+        kind
+        for cell in lesson.cells
+        for output in cell.get("outputs", [])
+        for kind in output.get("data", {})
+    ]
     assert shown.count("image/gif") == 1 and shown.count("image/png") == 3
     assert len(list(Path().glob("*/result.json"))) == 2

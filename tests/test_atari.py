@@ -7,22 +7,30 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fakes import tiny
 
-import atari
-from config import UserError
+from fakes import tiny
+from tcsr_lib.config import UserError
+from tcsr_lib.envs import atari, published
 
 
 @pytest.mark.parametrize(
     "text",
-    ["MsPacman", "mspacman", "ms_pacman", "ALE/MsPacman-v5", "MsPacmanNoFrameskip-v4", " Ms. Pac-Man\r", "MsPacman-v0"],
+    [
+        "MsPacman",
+        "mspacman",
+        "ms_pacman",
+        "ALE/MsPacman-v5",
+        "MsPacmanNoFrameskip-v4",
+        " Ms. Pac-Man\r",
+        "MsPacman-v0",
+    ],
 )
 def test_a_game_can_be_written_many_ways(text):
     assert atari.find_game(text) == "MsPacman"
 
 
 def test_every_game_with_published_scores_is_playable():
-    assert [atari.find_game(name) for name in atari.REFERENCES] == list(atari.REFERENCES)
+    assert [atari.find_game(name) for name in published.SCORES] == list(published.SCORES)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +42,7 @@ def test_a_wrong_game_is_named(text, message):
 
 
 def test_the_published_scores_give_the_papers_aggregates():
-    scores = [row.normalise(row.tcsr) for row in atari.REFERENCES.values() if row.tcsr is not None]
+    scores = [published.normalise(x, published.SCORES[x]["TCSR"]) for x in published.BENCHMARK]
     assert len(scores) == 26
     assert (np.mean(scores), np.median(scores)) == pytest.approx((1.451, 0.602), abs=1e-3)
 
@@ -67,7 +75,9 @@ def test_scores_are_raw_and_for_whole_games():
 
 def test_frames_are_in_colour_and_actions_minimal():
     games, steps = play("Breakout", [0], frame_size=96, grey=False)
-    assert games.ids == [0, 1, 3, 4] and games.legal.all() and steps[0].frame.shape == (1, 3, 96, 96)
+    assert (
+        games.ids == [0, 1, 3, 4] and games.legal.all() and steps[0].frame.shape == (1, 3, 96, 96)
+    )
     assert steps[0].frame[0, :, 27, 48].tolist() == [200, 72, 72]  # the top row of bricks
     assert games.first_frame.any()
 
@@ -96,6 +106,10 @@ def test_shared_actions_are_ales_and_only_the_games_own_are_legal():
 
 
 def test_the_first_console_of_a_process_prints_no_banner():
-    command = [sys.executable, "-c", "import atari; print(atari.screen_size('Breakout'))"]
-    done = subprocess.run(command, cwd=Path(atari.__file__).parent, capture_output=True, text=True)
+    command = [
+        sys.executable,
+        "-c",
+        "from tcsr_lib.envs import atari; print(atari.screen_size('Breakout'))",
+    ]
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
     assert (done.stdout, done.stderr) == ("(210, 160)\n", "")

@@ -2,30 +2,33 @@
 
 import itertools
 import json
+import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 from unittest import mock
 
-import all_games
-import bench
-import bench_checkpoint
 import pytest
-import random_play
+
+import all_games
+import batch
+import bench
+import bench_run
 import teachers
 import transfer
 import verdict
 from fakes import Catch, labelled, tiny
-
-import clock
-import config
-import files
-import report
-import xtra
-from atari import REFERENCES
-from dataset import Dataset
-from run_folder import RunFolder
-from speed import Speed
-from train import Trainer, train
+from tcsr_lib import config, xtra
+from tcsr_lib.agent import evaluate
+from tcsr_lib.envs import published
+from tcsr_lib.run import clock
+from tcsr_lib.show import stats, variants
+from tcsr_lib.store.dataset import Dataset
+from tcsr_lib.store.run_folder import RunFolder
+from tcsr_lib.system import files
+from tcsr_lib.system.speed import Speed
+from train import train
 
 
 @pytest.fixture(autouse=True)
@@ -36,14 +39,18 @@ def catch(emulate):
 def test_the_ladder_runs_from_plain_pytorch_to_all_that_is_on():
     everything = Speed(*[True] * 7)
     rungs = bench.ladder(everything)
-    assert rungs[0][1:] == (Speed(), False, True) and rungs[-1][1:] == (everything, True, False)
+    assert rungs[0][1:] == (Speed(), False, False) and rungs[-1][1:] == (everything, True, True)
     assert len(rungs) == 3 + 7
 
 
 def test_the_baseline_encodes_each_position_twice_and_searches_it_once():
     trainer, encoded, imagined = bench.filled_trainer(tiny(), Speed()), [], []
-    trainer.target.model.representation.register_forward_hook(lambda _, __, latent: encoded.append(len(latent)))
-    trainer.target.model.dynamics.register_forward_hook(lambda _, __, latent: imagined.append(len(latent)))
+    trainer.target.model.representation.register_forward_hook(
+        lambda _, __, latent: encoded.append(len(latent))
+    )
+    trainer.target.model.dynamics.register_forward_hook(
+        lambda _, __, latent: imagined.append(len(latent))
+    )
     bench.reanalyse_as_released(trainer, 96)
     assert sum(encoded) == 2 * 96 and imagined == [96] * trainer.cfg.simulations
 
@@ -61,29 +68,63 @@ def test_the_json_averages_each_phase_over_a_whole_run(monkeypatch, capsys):
     printed, cfg = json.loads(capsys.readouterr().out), config.preset("smoke")
     work, refreshes = clock.work(cfg, cfg.updates), 1 / cfg.acting_every + 1 / cfg.target_every
     assert printed["seconds"] == pytest.approx(sum(work.values()) / cfg.updates + refreshes)
-    assert printed["baseline_seconds"] == pytest.approx(2 + work["acting"] / cfg.updates + refreshes)
+    assert printed["baseline_seconds"] == pytest.approx(
+        2 + work["acting"] / cfg.updates + refreshes
+    )
     assert printed["speedup"] == printed["baseline_seconds"] / printed["seconds"]
 
 
 def test_random_play_scores_one_game_of_each_environment():
-    scores = random_play.random_scores(tiny(eval_episodes=200))
+    scores = evaluate(tiny(eval_episodes=200), Speed(), None, 400).scores
     assert len(scores) == 200 and sum(scores) / 200 == pytest.approx(0.25, abs=0.1)
 
 
-def test_the_checkpoint_benchmark_resumes_a_full_replay(monkeypatch, capsys):
-    restored, restore = [], Trainer.restore
-    monkeypatch.setattr(Trainer, "restore", lambda self, state: (restore(self, state), restored.append(self)))
-    monkeypatch.setattr(bench_checkpoint, "DEVICE", "cpu")
-    monkeypatch.setattr("sys.argv", ["bench_checkpoint.py", "--preset", "smoke"])
-    bench_checkpoint.main()
-    assert [(trainer.steps, trainer.update) for trainer in restored] == [(200, 1)]
-    assert restored[0].optimisers[0].state and "200 steps" in capsys.readouterr().out
+def test_a_short_run_is_projected_from_its_pace_after_warming_up(monkeypatch, capsys):
+    def enter(self, phase):  # a piece of work takes a minute, and the first of each kind an hour
+        if phase:
+            self.seconds[phase] += 60 if self.seconds[phase] else 3600
+
+    monkeypatch.setattr(clock.Clock, "enter", enter)
+    monkeypatch.setattr(bench_run, "DEVICE", "cpu")
+    monkeypatch.setattr("sys.argv", ["bench_run.py", "--preset", "smoke"])
+    bench_run.main()
+    cfg = config.preset("smoke")
+    minutes = sum(clock.work(cfg, cfg.updates).values())
+    assert f"and evaluation: {minutes:.1f} minutes" in capsys.readouterr().out
+
+
+@pytest.fixture
+def gpu_script(tmp_path):
+    """Run gpu.sh with a `python` that echoes its arguments, and fails for the ladder."""
+    (tmp_path / "benchmarks").mkdir()
+    script = shutil.copy(Path(bench.__file__).with_name("gpu.sh"), tmp_path / "benchmarks")
+    python = tmp_path / "python"
+    python.write_text(
+        '#!/bin/bash\n[[ $1 == -c ]] && echo card || echo "$@"; [[ $1 != */bench.py ]]'
+    )
+    python.chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    return lambda *stages: subprocess.run([script, *stages], env=environment).returncode
+
+
+def test_the_gpu_stages_go_on_after_a_failure_and_add_to_one_file(gpu_script, tmp_path):
+    assert gpu_script("ladr") == 2 and not (tmp_path / "gpu-report.txt").exists()
+    assert (gpu_script(), gpu_script("pace")) == (1, 0)
+    ends = re.findall(r"== (\w+) ended with status (\d)", (tmp_path / "gpu-report.txt").read_text())
+    assert (
+        " ".join(map("".join, ends))
+        == "correct0 cases0 pace0 compiled0 ladder1 search0 xtra0 pace0"
+    )
 
 
 @pytest.mark.slow
-def test_all_games_publishes_whole_pairs_and_runs_only_what_is_missing(tmp_path, monkeypatch, capsys):
+def test_all_games_publishes_whole_pairs_and_runs_only_what_is_missing(
+    tmp_path, monkeypatch, capsys
+):
     def command(*flags):
-        monkeypatch.setattr("sys.argv", ["all_games.py", "--preset", "smoke", "--games", "pong", "Pong", *flags])
+        monkeypatch.setattr(
+            "sys.argv", ["all_games.py", "--preset", "smoke", "--games", "pong", "Pong", *flags]
+        )
         all_games.main()
         return capsys.readouterr().out
 
@@ -93,26 +134,46 @@ def test_all_games_publishes_whole_pairs_and_runs_only_what_is_missing(tmp_path,
     assert not Path("results").exists()
     assert "2 runs are missing" in command()
     for arm in "tcsr", "efficientzero":
-        run, copy = (RunFolder(f"{top}/atari100k/Pong-{arm}-smoke-s0") for top in ("runs", "results"))
-        assert copy.result() == run.result() | {"evaluation_seconds": mock.ANY} and copy.lines() == run.lines()
+        run, copy = (
+            RunFolder(f"{top}/atari100k/Pong-{arm}-smoke-s0") for top in ("runs", "results")
+        )
+        assert (
+            copy.result() == run.result() | {"evaluation_seconds": mock.ANY}
+            and copy.lines() == run.lines()
+        )
         assert copy.result()["method"] == arm
     shutil.rmtree("runs")
     assert "0 runs are missing" in command() and not Path("runs").exists()
 
 
 @pytest.mark.slow
-def test_transfer_publishes_every_stage_and_runs_only_what_is_missing(tmp_path, monkeypatch, capsys):
+def test_transfer_publishes_every_stage_and_runs_only_what_is_missing(
+    tmp_path, monkeypatch, capsys
+):
     def command(*flags):
-        common = ["--preset", "smoke", "--games", "Pong", "--seeds", "1", "--updates", "8", "--eval-episodes", "1"]
+        common = [
+            "--preset",
+            "smoke",
+            "--games",
+            "Pong",
+            "--seeds",
+            "1",
+            "--updates",
+            "8",
+            "--eval-episodes",
+            "1",
+        ]
         monkeypatch.setattr("sys.argv", ["transfer.py", *common, "--arms", "xtra", *flags])
         transfer.main()
         return capsys.readouterr().out
 
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="1 runs did not finish: see runs/transfer/Pong-xtra-smoke-s1.out"):
+    with pytest.raises(
+        SystemExit, match="1 runs did not finish: see runs/transfer/Pong-xtra-smoke-s1.out"
+    ):
         command("--sources", "Pong")
     assert "Pong xtra, seed 1" in command("--sources", "Qbert")
-    methods = [run.result()["method"] for run in report.find_runs(["results"])]
+    methods = [run.result()["method"] for run in variants.find_runs(["results"])]
     assert sorted(methods) == ["source", "student", "teacher", "xtra"]
     shutil.rmtree("runs")
     assert "0 runs are missing" in command() and not Path("runs").exists()
@@ -123,27 +184,44 @@ def test_transfer_is_the_mean_of_each_games_ratio_at_each_evaluation(tmp_path):
     scores |= {("Phoenix", "scratch"): (10, 10), ("Phoenix", "xtra"): (10, 20)}
     for ((game, arm), (early, final)), seed in itertools.product(scores.items(), (0, 1)):
         run = RunFolder(tmp_path / f"{game}-{arm}-quick-s{seed}")
-        files.write_json(run.result_file, {"game": game, "seed": seed, "env_steps": 100_000, "mean": final})
+        files.write_json(
+            run.result_file, {"game": game, "seed": seed, "env_steps": 100_000, "mean": final}
+        )
         run.log_file.write_text(f'{{"update": 1, "env_steps": 25000, "eval_score": {early}}}\n')
     last = transfer.table(transfer.read(tmp_path, "quick")).splitlines()[-1]
-    assert " ".join(last.split()) == "xtra over scratch, Assault and Phoenix 2.000 [2.000, 2.000] 1.500 [1.500, 1.500]"
+    assert (
+        " ".join(last.split())
+        == "xtra over scratch, Assault and Phoenix 2.000 [2.000, 2.000] 1.500 [1.500, 1.500]"
+    )
     assert config.preset("quick").steps_due(transfer.quarter_way("quick") - 1) == 25_000
 
 
 def test_a_published_log_is_thinned_but_keeps_every_evaluation(tmp_path):
-    train(cfg := tiny(updates=40, log_every=1, eval_every=13, eval_episodes=1, out=str(tmp_path / "run")))
-    with mock.patch.object(all_games, "LOG_LINES", 4):
-        all_games.publish(Path(cfg.out), tmp_path / "results")
+    train(
+        cfg := tiny(
+            updates=40, log_every=1, eval_every=13, eval_episodes=1, out=str(tmp_path / "run")
+        )
+    )
+    with mock.patch.object(batch, "LOG_LINES", 4):
+        batch.publish(Path(cfg.out), tmp_path / "results")
     lines = RunFolder(tmp_path / "results/run").lines()
-    assert [line["update"] for line in lines if "eval_score" in line] == [13, 26, 39] and len(lines) < 10
+    assert [line["update"] for line in lines if "eval_score" in line] == [13, 26, 39] and len(
+        lines
+    ) < 10
 
 
 def publish_pairs(folder, gains, seed=0):
     """Each game at a human-normalised score of its own, and with --tcsr that much more."""
-    for i, (game, gain) in enumerate(zip(report.BENCHMARK, gains, strict=False)):
+    for i, (game, gain) in enumerate(zip(published.BENCHMARK, gains, strict=False)):
         for method, level in ("efficientzero", i / 10), ("tcsr", i / 10 + gain):
-            random, human = REFERENCES[game][:2]
-            result = dict(game=game, method=method, seed=seed, mean=random + level * (human - random), seconds=600)
+            random, human = (published.SCORES[game][player] for player in ("random", "human"))
+            result = dict(
+                game=game,
+                method=method,
+                seed=seed,
+                mean=random + level * (human - random),
+                seconds=600,
+            )
             result |= dict(preset="quick", env_steps=100_000, updates=17_000, max_frames=108_000)
             files.write_json(folder / f"{game}-{method}-{seed}" / "result.json", result)
 
@@ -154,7 +232,11 @@ def test_the_verdict_pairs_each_games_arms_and_uses_only_whole_seeds(tmp_path, m
     monkeypatch.setattr("sys.argv", ["verdict.py", str(tmp_path), "--pictures", str(tmp_path)])
     verdict.main()
     whole, unseen = capsys.readouterr().out.split("tuned on")
-    assert "26 games, 1 seed" in whole and "21 games, 1 seed" in unseen and "wins 26, loses 0 and ties 0" in whole
+    assert (
+        "26 games, 1 seed" in whole
+        and "21 games, 1 seed" in unseen
+        and "wins 26, loses 0 and ties 0" in whole
+    )
     assert "mean with, less without: 0.050 [0.050, 0.050]" in whole
     assert "without --tcsr 10.0 (10.0 to 10.0)" in whole
     assert {path.name for path in tmp_path.glob("*.png")} == {"benchmark.png", "gains.png"}
@@ -162,7 +244,7 @@ def test_the_verdict_pairs_each_games_arms_and_uses_only_whole_seeds(tmp_path, m
 
 def test_with_one_seed_the_verdicts_interval_is_the_binomials(tmp_path):
     publish_pairs(tmp_path, [0.01, -0.01] * 13)
-    chance = verdict.over_games(report.improvement, verdict.normalised(verdict.read(tmp_path)))
+    chance = verdict.over_games(stats.improvement, verdict.normalised(verdict.read(tmp_path)))
     assert chance == pytest.approx({"value": 13 / 26, "low": 8 / 26, "high": 18 / 26})
 
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import contents, outcome, refusal, run, start
 
 import eval as evaluation
 import train
-from run_folder import RunFolder
+from checks import contents, outcome, refusal, run, start
+from tcsr_lib.store.run_folder import RunFolder
 
 # Centipede answers to the joystick, and scores, from its first steps.
 SMOKE = ["--game", "centipede", "--tcsr", "--preset", "smoke", "--device", "cpu"]
@@ -24,7 +24,7 @@ SMOKE = ["--game", "centipede", "--tcsr", "--preset", "smoke", "--device", "cpu"
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    assert run(*SMOKE, cwd=home).startswith("Preset smoke, as asked")
+    assert run(*SMOKE, cwd=home).startswith("Preset smoke: tcsr on Centipede")
     return home / "runs" / "Centipede-tcsr-smoke-s0"
 
 
@@ -34,18 +34,39 @@ def copy(finished, tmp_path):
 
 
 def test_the_run_folder(finished):
-    assert sorted(os.listdir(finished)) == ["checkpoint.pt", "config.json", "metrics.jsonl", "result.json", "snapshots"]
+    assert sorted(os.listdir(finished)) == [
+        "checkpoint.pt",
+        "config.json",
+        "metrics.jsonl",
+        "result.json",
+        "snapshots",
+    ]
     assert sorted(os.listdir(finished / "snapshots")) == ["20.pt", "40.pt"]
     settings, made = json.loads((finished / "config.json").read_text()), outcome(finished)
-    assert (settings["format"], settings["device"], settings["versions"]["torch"]) == (1, "cpu", torch.__version__)
-    assert [line["update"] for line in made["log"]] == list(range(5, settings["updates"] + 1, 5))
-    assert {"env_steps", "loss_value", "loss_policy", "loss_prefix", "loss_consistency", "loss_tcsr"} < set(
-        made["log"][0]
+    assert (settings["format"], settings["device"], settings["versions"]["torch"]) == (
+        1,
+        "cpu",
+        torch.__version__,
     )
-    expected = {"game": "Centipede", "method": "tcsr", "preset": "smoke", "seed": 0, "max_frames": 400}
-    assert (expected | {"env_steps": settings["steps"], "updates": settings["updates"]}).items() < made[
-        "result"
-    ].items()
+    assert [line["update"] for line in made["log"]] == list(range(5, settings["updates"] + 1, 5))
+    assert {
+        "env_steps",
+        "loss_value",
+        "loss_policy",
+        "loss_prefix",
+        "loss_consistency",
+        "loss_tcsr",
+    } < set(made["log"][0])
+    expected = {
+        "game": "Centipede",
+        "method": "tcsr",
+        "preset": "smoke",
+        "seed": 0,
+        "max_frames": 400,
+    }
+    assert (
+        expected | {"env_steps": settings["steps"], "updates": settings["updates"]}
+    ).items() < made["result"].items()
     assert made["result"]["mean"] == sum(made["result"]["scores"]) / 2
 
 
@@ -66,7 +87,11 @@ def test_a_finished_run_is_left_alone(copy, capsys):
 def test_signals_kills_and_time_limits_change_nothing(finished, tmp_path):
     command, folder = [*SMOKE, "--out", tmp_path / "run"], RunFolder(tmp_path / "run")
     assert "carries on" in run(*command, "--time-limit", 0.01)
-    for number, lines, status in (signal.SIGINT, 1, 130), (signal.SIGTERM, 2, 143), (signal.SIGKILL, 4, -9):
+    for number, lines, status in (
+        (signal.SIGINT, 1, 130),
+        (signal.SIGTERM, 2, 143),
+        (signal.SIGKILL, 4, -9),
+    ):
         lines = max(lines, folder.log_file.read_text().count("\n") + 1)
         process = start(*command)
         while folder.log_file.read_text().count("\n") < lines and process.poll() is None:
@@ -84,7 +109,14 @@ def test_signals_kills_and_time_limits_change_nothing(finished, tmp_path):
 def test_a_whole_run_through_the_kernel_is_the_plain_run(tmp_path):
     pytest.importorskip("triton")
     command = [*SMOKE, "--steps", 32, "--updates", 4, "--eval-max-frames", 16]
-    run(*command, "--search", "triton", "--out", tmp_path / "triton", env=os.environ | {"TRITON_INTERPRET": "1"})
+    run(
+        *command,
+        "--search",
+        "triton",
+        "--out",
+        tmp_path / "triton",
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+    )
     run(*command, "--search", "plain", "--out", tmp_path / "plain")
     assert json.loads((tmp_path / "triton" / "config.json").read_text())["machine"]["kernel"]
     assert outcome(tmp_path / "triton") == outcome(tmp_path / "plain")
@@ -92,8 +124,30 @@ def test_a_whole_run_through_the_kernel_is_the_plain_run(tmp_path):
 
 @pytest.mark.slow
 def test_the_paper_preset_makes_real_updates(tmp_path):
-    cut_down = ["--steps", 36, "--batch-size", 32, "--updates", 2, "--eval-episodes", 1, "--eval-max-frames", 8]
-    run("--game", "Breakout", "--tcsr", "--preset", "paper", "--device", "cpu", *cut_down, "--out", tmp_path)
+    cut_down = [
+        "--steps",
+        36,
+        "--batch-size",
+        32,
+        "--updates",
+        2,
+        "--eval-episodes",
+        1,
+        "--eval-max-frames",
+        8,
+    ]
+    run(
+        "--game",
+        "Breakout",
+        "--tcsr",
+        "--preset",
+        "paper",
+        "--device",
+        "cpu",
+        *cut_down,
+        "--out",
+        tmp_path,
+    )
     folder = RunFolder(tmp_path)
     checkpoint = folder.checkpoint()
     assert (folder.result()["updates"], folder.result()["env_steps"]) == (2, 36)
@@ -103,21 +157,29 @@ def test_the_paper_preset_makes_real_updates(tmp_path):
 
 def test_a_cpu_run_needs_no_triton(tmp_path):
     code = "import sys; sys.modules['triton'] = None; import train; train.main()"
-    command = [sys.executable, "-c", code, *SMOKE, "--steps", "20", "--updates", "1", "--out", tmp_path]
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        *SMOKE,
+        "--steps",
+        "20",
+        "--updates",
+        "1",
+        "--out",
+        tmp_path,
+    ]
     subprocess.run(command, check=True, cwd=Path(train.__file__).parent)
     assert RunFolder(tmp_path).result()["updates"] == 1
 
 
-@pytest.mark.parametrize(
-    "gpu, preset, why",
-    [(False, "small", "the default on a CPU (--preset quick is faster)"), (True, "paper", "the default on a GPU")],
-)
-def test_the_default_preset_suits_the_device(monkeypatch, gpu, preset, why):
+@pytest.mark.parametrize("gpu, preset", [(False, "small"), (True, "paper")])
+def test_the_default_preset_suits_the_device(monkeypatch, gpu, preset):
     calls = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
-    monkeypatch.setattr(train, "train", lambda cfg, why, *_: calls.append((cfg.preset, why)))
+    monkeypatch.setattr(train, "train", lambda cfg, typed: calls.append(cfg.preset))
     train.main(["--game", "Pong"])
-    assert calls == [(preset, why)]
+    assert calls == [preset]
 
 
 @pytest.mark.parametrize(
@@ -137,6 +199,7 @@ def test_the_default_preset_suits_the_device(monkeypatch, gpu, preset, why):
         ("--game Pong --device cuda", "no GPU"),
         ("--game Pong --search triton", "Triton|TRITON_INTERPRET"),
         ("--game Pong --preset paper --steps 1e7 --frame-size 256", "replay needs 1,966.1 GB"),
+        ("--env CartPole-v1 --features 3", "unrecognized arguments: --features"),
         ("--game Pong --tscr", "unrecognized arguments: --tscr"),
         ("--game Pong --out notes.txt", "notes.txt is not a run"),
         ("--game Pong --out notes.txt/run", "Not a directory"),
@@ -161,7 +224,9 @@ def test_a_failure_before_the_first_checkpoint_leaves_no_folder(tmp_path, monkey
 
 
 def test_other_settings_on_an_existing_folder_are_named(copy):
-    line = refusal(train.main, [*SMOKE, "--out", copy, "--seed", 3, "--no-tcsr", "--time-limit", 5], copy)
+    line = refusal(
+        train.main, [*SMOKE, "--out", copy, "--seed", 3, "--no-tcsr", "--time-limit", 5], copy
+    )
     assert "(--tcsr is True there, not False; --seed is 0 there, not 3)" in line
 
 
@@ -176,7 +241,11 @@ def flip_a_weight(data):
     [
         ("config.json", lambda data: data[:40], "config.json is damaged"),
         ("config.json", lambda data: b"[]", "config.json is damaged"),
-        ("config.json", lambda data: data.replace(b'"envs": 4', b'"envs": "4"'), "--envs must be of type int"),
+        (
+            "config.json",
+            lambda data: data.replace(b'"envs": 4', b'"envs": "4"'),
+            "--envs must be of type int",
+        ),
         ("config.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "has format 2"),
         ("config.json", None, "no config.json"),
         ("checkpoint.pt", lambda data: data[:-100], "checkpoint.pt is damaged"),
@@ -190,7 +259,9 @@ def test_a_damaged_folder_gets_one_line(copy, command, name, damage, message):
         (copy / name).write_bytes(damage((copy / name).read_bytes()))
     else:
         (copy / name).unlink()
-    main, arguments = (train.main, [*SMOKE, "--out", copy]) if command == "train" else (evaluation.main, [copy])
+    main, arguments = (
+        (train.main, [*SMOKE, "--out", copy]) if command == "train" else (evaluation.main, [copy])
+    )
     assert message in refusal(main, arguments, copy)
 
 
@@ -206,11 +277,15 @@ def test_a_resume_that_sees_other_frames_is_refused(copy):
 def test_settings_saved_by_a_windows_editor_still_open(copy):
     folder = RunFolder(copy)
     before = folder.config()
-    folder.config_file.write_text(folder.config_file.read_text(), encoding="utf-8-sig", newline="\r\n")
+    folder.config_file.write_text(
+        folder.config_file.read_text(), encoding="utf-8-sig", newline="\r\n"
+    )
     assert folder.config() == before
 
 
 def test_eval_checks_all_its_input_first(finished, tmp_path, capsys):
     assert "no such folder" in refusal(evaluation.main, [finished, tmp_path / "nowhere"], tmp_path)
-    assert "--episodes must be from 1 to 256" in refusal(evaluation.main, [finished, "--episodes", 0], tmp_path)
+    assert "--episodes must be from 1 to 256" in refusal(
+        evaluation.main, [finished, "--episodes", 0], tmp_path
+    )
     assert not capsys.readouterr().out

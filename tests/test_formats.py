@@ -1,7 +1,9 @@
-"""What releases stored. The samples are never made again: every later version must open these very files.
+"""What releases stored.
 
-Each folder in tests/data has the commands that made it. format-1-expected.json holds what commit 3125c8d computed
-from them, and the names that it gave to folders.
+The samples are never made again: every later version must open these very files.
+
+Each folder in tests/data has the commands that made it. format-1-expected.json holds what commit
+3125c8d computed from tcsr_lib import xtra from them, and the names that it gave to folders.
 """
 
 import dataclasses
@@ -13,16 +15,15 @@ import gymnasium as gym
 import pytest
 import torch
 
-import config
 import eval as evaluation
 import report
-import stages
 import train
-import xtra
-from dataset import Dataset
-from planner import Agent, Planner
-from run_folder import RunFolder, load_run
-from speed import Speed
+from tcsr_lib import Agent, config, xtra
+from tcsr_lib.planner import Planner
+from tcsr_lib.run import stages
+from tcsr_lib.store.dataset import Dataset
+from tcsr_lib.store.run_folder import RunFolder, load_run
+from tcsr_lib.system.speed import Speed
 
 DATA = Path(__file__).parent / "data"
 EXPECTED = json.loads((DATA / "format-1-expected.json").read_bytes())
@@ -40,15 +41,25 @@ def test_a_finished_run_is_reported_played_and_collected_from(enter, capsys):
     evaluation.main(["scratch", "--device", "cpu"])
     xtra.collect("source", "again")
     printed = capsys.readouterr().out
-    assert "Unfinished: unfinished" in printed and "Boxing" in printed and "after 4 of 4 updates" in printed
+    assert (
+        "Unfinished: unfinished" in printed
+        and "Boxing" in printed
+        and "after 4 of 4 updates" in printed
+    )
     assert Dataset("again").read(0)["frame"][0].equal(Dataset("data").read(0)["frame"][0])
 
 
 def test_a_dataset_reads_back_whole():
     data = Dataset(DATA / "format-1/data")
     data.verify()
-    assert (data.game, data.shards, data.legal.nonzero()[:, 0].tolist()) == ("Breakout", 2, [0, 1, 3, 4])
-    assert data.read(1)["frame"].shape == (8, 1, 16, 16) and data.read(1)["elapsed"].tolist() == list(range(8))
+    assert (data.game, data.shards, data.legal.nonzero()[:, 0].tolist()) == (
+        "Breakout",
+        2,
+        [0, 1, 3, 4],
+    )
+    assert data.read(1)["frame"].shape == (8, 1, 16, 16) and data.read(1)[
+        "elapsed"
+    ].tolist() == list(range(8))
 
 
 def test_a_fine_tuning_run_resumes_from_its_student_and_data(enter):
@@ -56,7 +67,12 @@ def test_a_fine_tuning_run_resumes_from_its_student_and_data(enter):
     folder = RunFolder("unfinished")
     before = folder.lines()
     assert len(before) == 2 and train.train(folder.config())["updates"] == 4
-    assert folder.lines()[:2] == before and [line["update"] for line in folder.lines()] == [1, 2, 3, 4]
+    assert folder.lines()[:2] == before and [line["update"] for line in folder.lines()] == [
+        1,
+        2,
+        3,
+        4,
+    ]
 
 
 def test_an_exported_agent_and_a_gymnasium_run_still_open(enter):
@@ -78,7 +94,10 @@ def test_the_command_that_began_a_quick_run_finishes_it_as_the_release_would(ent
     train.main(["--game", "Centipede", "--tcsr", "--device", "cpu", "--out", "unfinished", *flags])
     expected = [json.loads(line) for line in Path("whole.jsonl").read_text().splitlines()]
     for ours, theirs in zip(RunFolder("unfinished").lines(), expected, strict=True):
-        del theirs["seconds"], theirs["gradient_norm"]  # a gradient jumps where another CPU's rounding tips a ReLU
+        del (
+            theirs["seconds"],
+            theirs["gradient_norm"],
+        )  # a gradient jumps where another CPU's rounding tips a ReLU
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=0.01)
 
 
@@ -91,10 +110,14 @@ def test_stored_networks_give_the_same_outputs_and_policy(run):
     latent, memory, value, logits = learner.model.observe(observation)
     found = {"latent": latent, "value": value, "logits": logits}
     step = learner.model.imagine(latent, memory, torch.tensor([1, 0]))
-    found |= zip(["next_latent", "memory", "prefix", "next_value", "next_logits"], step, strict=True)
+    found |= zip(
+        ["next_latent", "memory", "prefix", "next_value", "next_logits"], step, strict=True
+    )
     torch.manual_seed(0)
     planner = Planner(cfg, Speed(), learner.model, explore=False)
-    found["policy"] = planner(observation, torch.ones(learner.model.actions, dtype=torch.bool)).policy
+    found["policy"] = planner(
+        observation, torch.ones(learner.model.actions, dtype=torch.bool)
+    ).policy
     for name, then in EXPECTED["outputs"][run].items():
         assert found[name].flatten().tolist() == pytest.approx(then, rel=1e-4, abs=1e-5), name
 
@@ -102,7 +125,9 @@ def test_stored_networks_give_the_same_outputs_and_policy(run):
 @pytest.mark.parametrize("then", EXPECTED["folders"], ids=lambda then: then["preset"])
 def test_xtras_stages_and_experiments_keep_their_folders(then, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    cfg = config.preset(then["preset"], game="Alien", xtra=True, sources=("Pong",), **then["changes"])
+    cfg = config.preset(
+        then["preset"], game="Alien", xtra=True, sources=("Pong",), **then["changes"]
+    )
     cfg = stages.resolve(cfg)
     assert [stage.cfg.out for stage in stages.plan(cfg)[:-1]] == then["stages"]
-    assert str(RunFolder.of(dataclasses.replace(cfg, experiment="mine")).path) == then["experiment"]
+    assert str(RunFolder.of(cfg.replace(experiment="mine")).path) == then["experiment"]

@@ -1,4 +1,7 @@
-"""Whole commands on the GPU's path, with stand-ins for the card. Each check is shown a fault that it must catch."""
+"""Whole commands on the GPU's path, with stand-ins for the card.
+
+Each check is shown a fault that it must catch.
+"""
 
 import dataclasses
 import functools
@@ -9,27 +12,30 @@ from pathlib import Path
 
 import pytest
 import torch
-from checks import outcome, refusal
-from fakes import Catch, tiny, trainer_at
-from no_gpu import Card, Graph, use_graphs
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import config
 import eval as evaluation
 import mcts_kernel
-import session
-import speed
 import tcsr
 import train
-from planner import Planner
-from replay import Replay
-from speed import Captured, Speed
+from checks import outcome, refusal
+from fakes import Catch, make_model, tiny, trainer_at
+from no_gpu import Card, Graph, use_graphs
+from tcsr_lib import config
+from tcsr_lib.planner import Planner
+from tcsr_lib.replay import Replay
+from tcsr_lib.run.flags import read_command
+from tcsr_lib.system import machine, speed
+from tcsr_lib.system.speed import Captured, Speed
 
 # The paper's networks, BN and optimiser, small. Every schedule moves, and every graph is replayed.
-RUN = "--game Alien --tcsr --preset smoke --precision fp32 --encoder residual --no-one-hot-actions --optimiser sgd"
-RUN += " --batch-norm per_step --frame-size 16 --unroll 2 --simulations 2 --batch-size 8 --steps 48 --updates 8"
-RUN += " --acting-every 2 --target-every 3 --sweep-batch 12 --log-every 2 --snapshots 1 --eval-episodes 3"
+RUN = "--game Alien --tcsr --preset smoke --precision fp32 --encoder residual"
+RUN += " --no-one-hot-actions --optimiser sgd"
+RUN += " --batch-norm per_step --frame-size 16 --unroll 2 --simulations 2 --batch-size 8"
+RUN += " --steps 48 --updates 8"
+RUN += " --acting-every 2 --target-every 3 --sweep-batch 12 --log-every 2 --snapshots 1"
+RUN += " --eval-episodes 3"
 XTRA = " --xtra --sources Pong --decoder --dataset-steps 48 --dataset-games 2 --window-steps 24"
 GUMBEL = " --gumbel --considered 2 --simulations 3 --eval-every 3"
 
@@ -47,13 +53,14 @@ def command(flags):
 
 def stop_at(update, monkeypatch):
     """Have the run in the folder `run` reach its time limit there, once."""
-    loop = session.loop
+    run = train.Trainer.run
 
-    def stopping(trainer, folder, signals, *_):
-        limited = folder.path.name == "run" and trainer.update < update
-        loop(trainer, folder, signals, lambda: limited and trainer.update == update)
+    def stopping(trainer, session):
+        if session.folder.path.name == "run" and trainer.update < update:
+            session.deadline.passed = lambda: trainer.update == update
+        run(trainer, session)
 
-    monkeypatch.setattr(session, "loop", stopping)
+    monkeypatch.setattr(train.Trainer, "run", stopping)
 
 
 # CUDA graphs.
@@ -79,10 +86,16 @@ def test_commands_through_graphs_give_the_eager_bits(flags, monkeypatch):
 def test_a_graph_would_show_a_frozen_host_number(monkeypatch):
     command("--device cpu --out eager")
     use_graphs(monkeypatch)
-    monkeypatch.setattr(train.Trainer, "sample", lambda t: t.replay.sample(8, torch.full((), t.cfg.beta_at(t.update))))
+    monkeypatch.setattr(
+        train.Trainer,
+        "sample",
+        lambda t: t.replay.sample(8, torch.full((), t.cfg.beta_at(t.update))),
+    )
     command("--device cpu --out graphs")
     eager, graphs = outcome("eager")["log"], outcome("graphs")["log"]
-    assert eager[:2] == graphs[:2] and eager[2:] != graphs[2:]  # it was captured at the fourth update
+    assert (
+        eager[:2] == graphs[:2] and eager[2:] != graphs[2:]
+    )  # it was captured at the fourth update
 
 
 def test_live_graphs_never_share_a_stream(monkeypatch):
@@ -90,7 +103,9 @@ def test_live_graphs_never_share_a_stream(monkeypatch):
     monkeypatch.setattr(speed.gc, "collect", bool)
     monkeypatch.setattr(Captured, "alive", type(Captured.alive)())
     lasting = [Captured(bool) for _ in range(3)]
-    assert {Captured(bool).stream for _ in range(70)} == set(range(32)) - {graph.stream for graph in lasting}
+    assert {Captured(bool).stream for _ in range(70)} == set(range(32)) - {
+        graph.stream for graph in lasting
+    }
     with pytest.raises(config.UserError, match="32 CUDA graphs are alive"):
         lasting += (Captured(bool) for _ in range(30))
 
@@ -100,14 +115,23 @@ def test_live_graphs_never_share_a_stream(monkeypatch):
 
 @pytest.fixture
 def card(monkeypatch):
-    fakes = dict(is_available=lambda: True, synchronize=bool, get_device_name=lambda: "a stand-in", _lazy_init=bool)
+    fakes = dict(
+        is_available=lambda: True,
+        synchronize=bool,
+        get_device_name=lambda: "a stand-in",
+        _lazy_init=bool,
+    )
     fakes |= dict(mem_get_info=lambda: [10**10], is_bf16_supported=lambda **_: False)
     for name, fake in fakes.items():
         monkeypatch.setattr(torch.cuda, name, fake)
-    monkeypatch.setattr(torch.optim.Optimizer, "_accelerator_graph_capture_health_check", bool, raising=False)
+    monkeypatch.setattr(
+        torch.optim.Optimizer, "_accelerator_graph_capture_health_check", bool, raising=False
+    )
     monkeypatch.setattr(Speed, "choose", lambda cfg: Speed(channels_last=True, folded=True))
     monkeypatch.setattr(torch.Tensor, "__deepcopy__", lambda tensor, memo: tensor.clone())
-    monkeypatch.setattr(mcts_kernel, "halving", mcts_kernel.halving.__wrapped__)  # its cache cannot tell them apart
+    monkeypatch.setattr(
+        mcts_kernel, "halving", mcts_kernel.halving.__wrapped__
+    )  # its cache cannot tell them apart
     with Card():
         yield
 
@@ -120,12 +144,17 @@ def test_no_command_mixes_devices(flags, card, monkeypatch, capsys):
         command(XTRA + flags + " --eval-every 5 --out run")
     evaluation.main(["run", "--tree", "tree.png", "--at", "1", "--episodes", "2"])
     printed = capsys.readouterr()
-    assert "after 8 of 8 updates" in printed.out and '"device": "cuda"' in Path("run/config.json").read_text()
-    assert "this GPU has no bf16" in printed.err and "--preset small" in printed.err
+    assert (
+        "after 8 of 8 updates" in printed.out
+        and '"device": "cuda"' in Path("run/config.json").read_text()
+    )
+    assert "this GPU has no bf16" in printed.err and "--preset quick" in printed.err
 
 
 def test_a_tensor_left_on_the_host_would_be_caught(card, monkeypatch):
-    monkeypatch.setattr(Replay, "policy_targets", lambda self, steps, _: torch.zeros(*steps.shape, len(self.legal)))
+    monkeypatch.setattr(
+        Replay, "policy_targets", lambda self, steps, _: torch.zeros(*steps.shape, len(self.legal))
+    )
     with pytest.raises(RuntimeError, match="mixes the card's tensors"):
         command("--out run")
 
@@ -135,9 +164,14 @@ def test_a_tensor_left_on_the_host_would_be_caught(card, monkeypatch):
 
 @pytest.fixture
 def versions(monkeypatch):
-    """Commands compile, without generating code. Gives how many versions there are of each compiled function."""
+    """Commands compile, without generating code.
+
+    Gives how many versions there are of each compiled function.
+    """
     choose = Speed.choose
-    monkeypatch.setattr(Speed, "choose", lambda cfg: dataclasses.replace(choose(cfg), compiled=True))
+    monkeypatch.setattr(
+        Speed, "choose", lambda cfg: dataclasses.replace(choose(cfg), compiled=True)
+    )
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     torch.compiler.reset()
     functions = tcsr.Model.observe, mcts_kernel.expand, tcsr.Learner.forward
@@ -166,7 +200,7 @@ def test_a_changing_host_number_would_be_counted(versions, monkeypatch):
 def test_more_kinds_of_game_than_dynamos_limit(versions):
     cfg = tiny(simulations=1, frame_size=16)
     for actions in 3, 4:
-        planner = Planner(cfg, Speed.choose(cfg), tcsr.Model(cfg, actions))
+        planner = Planner(cfg, Speed.choose(cfg), make_model(cfg, actions))
         planner(torch.zeros(2, 4, 16, 16, dtype=torch.uint8), torch.ones(actions, dtype=torch.bool))
     assert versions() == [2, 2, 0]
 
@@ -177,20 +211,24 @@ LAUNCH = """
 import sys, types, torch, triton, mcts_kernel
 from triton.backends.compiler import GPUTarget
 
+kernel, built = mcts_kernel._advance, []
 if sys.argv[1:] == ["fault"]:  # the interpreter lets this pass
-    mcts_kernel.jitted()._unsafe_update_src(mcts_kernel.jitted().src.replace("PADDED_A)[None", "A)[None"))
-kernel, built = mcts_kernel.jitted(), []
-type(kernel).__getitem__ = lambda self, grid: lambda *a, **k: built.append(self.warmup(*a, grid=grid, **k))
+    kernel._unsafe_update_src(kernel.src.replace("PADDED_A)[None", "A)[None"))
+def build(self, grid):
+    return lambda *a, **k: built.append(self.warmup(*a, grid=grid, **k))
+type(kernel).__getitem__ = build
 torch.Tensor.is_cuda = True
 for capability, actions, trees in (75, 4, 1), (89, 6, 4), (90, 18, 2048):
     target = GPUTarget("cuda", capability, 32)
-    stub = dict(get_current_device=lambda: capability, get_current_stream=int, get_current_target=lambda: target)
+    stub = dict(get_current_device=lambda: capability, get_current_stream=int)
+    stub |= dict(get_current_target=lambda: target)
     triton.runtime.driver.set_active(types.SimpleNamespace(**stub))
     tree = mcts_kernel.plant(51, torch.ones(actions, trees, dtype=torch.bool), None)
-    for gumbel in None, mcts_kernel.Gumbel(actions // 3):
+    for rule in mcts_kernel.PUCT(), mcts_kernel.Gumbel(actions // 3):
         for leaf in 0, 1, 16:
-            mcts_kernel.advance_kernel(tree, leaf, 0.99, 5, gumbel)
-        assert built[-1].asm["cubin"].startswith(b"\\x7fELF") and f".target sm_{capability}" in built[-1].asm["ptx"]
+            mcts_kernel.advance_kernel(tree, leaf, rule, 0.99, 5)
+        assert built[-1].asm["cubin"].startswith(b"\\x7fELF")
+        assert f".target sm_{capability}" in built[-1].asm["ptx"]
 print(len(set(map(id, built))))
 """
 
@@ -200,7 +238,10 @@ def test_the_kernels_launch_builds_once_for_each_card_and_search(tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     options = dict(env=environment, cwd=Path(train.__file__).parent, capture_output=True, text=True)
-    sound, faulty = (subprocess.run([sys.executable, "-c", LAUNCH, case], **options) for case in ("sound", "fault"))
+    sound, faulty = (
+        subprocess.run([sys.executable, "-c", LAUNCH, case], **options)
+        for case in ("sound", "fault")
+    )
     assert sound.stdout == "6\n", sound.stderr
     assert "power of 2" in faulty.stderr
 
@@ -218,18 +259,22 @@ def test_what_triton_needs_is_named(monkeypatch, lacking):
     assert not Speed.choose(tiny(device="cuda", compile=False, search="plain")).kernel
 
 
-@pytest.mark.parametrize("build, remedy", [("13.0", "a driver for CUDA 13.0"), (None, "a CUDA build of torch")])
+@pytest.mark.parametrize(
+    "build, remedy", [("13.0", "a driver for CUDA 13.0"), (None, "a CUDA build of torch")]
+)
 def test_a_card_that_cannot_be_used_is_named(monkeypatch, capsys, build, remedy):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", build)
-    monkeypatch.setattr(speed, "Path", lambda _: Path())
+    monkeypatch.setattr(machine, "Path", lambda _: Path())
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert speed.default_device() == "cpu" and not capsys.readouterr().err
+    assert machine.default_device() == "cpu" and not capsys.readouterr().err
     Path("nvidia0").touch()
-    assert session.read_command(["--game", "Pong"])[0].preset == "small" and remedy in capsys.readouterr().err
+    assert (
+        read_command(["--game", "Pong"])[0].preset == "small" and remedy in capsys.readouterr().err
+    )
     assert remedy in refusal(train.main, ["--game", "Pong", "--device", "cuda"], ".")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not speed.unusable_card()
+    assert not machine.unusable_card()
 
 
 def test_an_unfused_update_reads_no_number_back():

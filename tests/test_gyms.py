@@ -9,31 +9,37 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from checks import outcome, refusal
-from fakes import tiny, trainer_at
 from gymnasium import spaces
 from hypothesis import strategies as st
 from PIL import Image
-from properties import given
 
-import config
 import eval as evaluation
-import gyms
 import report
-import session
 import train
-from run_folder import RunFolder
+from checks import outcome, refusal
+from fakes import tiny, trainer_at
+from properties import given
 from tcsr import Standardise
+from tcsr_lib import config
+from tcsr_lib.envs import gyms
+from tcsr_lib.run import flags
+from tcsr_lib.store.run_folder import RunFolder
 
 EXAMPLE = Path(train.__file__).parent / "examples/catch.py"
 SMOKE = ["--preset", "smoke", "--precision", "fp32", "--updates", "10"]
 
 
 class Steps(gym.Env):
-    """Pays 7 times its action, which is 1 or 2, and ends after five steps. It shows samples of `space`."""
+    """Pays 7 times its action, which is 1 or 2, and ends after five steps.
+
+    It shows samples of `space`.
+    """
 
     def __init__(self, space=None, truncates=False, seeded=True, spoil=""):
-        self.observation_space, self.action_space = space or spaces.Box(-1, 1, (3,)), spaces.Discrete(2, start=1)
+        self.observation_space, self.action_space = (
+            space or spaces.Box(-1, 1, (3,)),
+            spaces.Discrete(2, start=1),
+        )
         self.truncates, self.seeded, self.spoil = truncates, seeded, spoil
 
     def reset(self, *, seed=None, options=None):
@@ -45,14 +51,19 @@ class Steps(gym.Env):
     def step(self, action):
         assert action in self.action_space
         self.t += 1
-        seen = np.full(3, np.nan) if self.spoil == "observation" else self.observation_space.sample()
+        seen = (
+            np.full(3, np.nan) if self.spoil == "observation" else self.observation_space.sample()
+        )
         ends = self.t == 5 and not self.truncates, self.t == 5 and self.truncates
         return seen, np.inf if self.spoil == "reward" else 7.0 * action, *ends, {}
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """An empty working directory. What a test imports from it or registers is forgotten afterwards."""
+    """An empty working directory.
+
+    What a test imports from it or registers is forgotten afterwards.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     before = set(gym.registry)
@@ -72,7 +83,12 @@ def steps(**options):
     [
         (spaces.Box(-1e6, 1e6, (3,)), (3, 1, 1)),
         (spaces.Discrete(5), (5, 1, 1)),
-        (spaces.Dict(a=spaces.MultiBinary(2), b=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1)])), (6, 1, 1)),
+        (
+            spaces.Dict(
+                a=spaces.MultiBinary(2), b=spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 1)])
+            ),
+            (6, 1, 1),
+        ),
         (spaces.Box(-np.inf, np.inf, (5, 5)), (25, 1, 1)),
         (spaces.Box(0, 255, (50, 7, 3), np.uint8), (3, 32, 32)),
         (spaces.Box(0, 1, (4, 10, 10)), (4, 32, 32)),
@@ -106,7 +122,9 @@ def test_frozen_statistics_stay_while_the_weights_learn():
 
 def test_a_random_action_is_held_and_a_searched_one_is_not():
     trainer = trainer_at(40, gyms.fit(tiny(env="CartPole-v1", random_hold=5, random_share=0.5)))
-    random, searched = trainer.replay.action[:200].view(2, 5, 5, 4).float()  # [stretches, steps, environments]
+    random, searched = (
+        trainer.replay.action[:200].view(2, 5, 5, 4).float()
+    )  # [stretches, steps, environments]
     assert not random.std(1).any() and random.std(0).any() and searched.std(1).any()
 
 
@@ -119,11 +137,13 @@ def test_resizing_averages_and_drops_no_pixel(old, new):
 @given(st.integers(-6, 6), st.integers(-50, 50))
 def test_a_vectors_scale_and_offset_make_no_difference(power, offset):
     x = torch.randn(64, 3, 1, 1, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(Standardise(3)((x + offset) * 10.0**power), Standardise(3)(x), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        Standardise(3)((x + offset) * 10.0**power), Standardise(3)(x), atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
-    "flags, words",
+    "typed, words",
     [
         ("--env Pendulum-v1", "the search needs Discrete"),
         ("--env CartPol-v1", "Did you mean: `CartPole`"),
@@ -135,14 +155,22 @@ def test_a_vectors_scale_and_offset_make_no_difference(power, offset):
         ("--game CartPole-v1", "use --env CartPole-v1"),
     ],
 )
-def test_what_cannot_be_learned_gets_one_line(flags, words):
-    assert words in refusal(train.main, flags.split(), ".")
+def test_what_cannot_be_learned_gets_one_line(typed, words):
+    assert words in refusal(train.main, typed.split(), ".")
 
 
-@pytest.mark.parametrize("part", [spaces.Sequence(spaces.Discrete(2)), spaces.Space()], ids=["sequence", "custom"])
+@pytest.mark.parametrize(
+    "part", [spaces.Sequence(spaces.Discrete(2)), spaces.Space()], ids=["sequence", "custom"]
+)
 def test_so_do_observations_that_cannot_be_flattened(part):
     gym.register("Steps-v0", Steps, kwargs={"space": spaces.Dict(part=part)})
     assert "cannot be flattened" in refusal(train.main, ["--env", "Steps-v0"], ".")
+
+
+@pytest.mark.parametrize("shape", [(100_001,), (300, 400, 400)])
+def test_so_do_observations_that_are_too_large(shape):
+    gym.register("Steps-v0", Steps, kwargs={"space": spaces.Box(0, 1, shape, np.uint8)})
+    assert "the most is 100,000 numbers" in refusal(train.main, ["--env", "Steps-v0"], ".")
 
 
 @pytest.mark.parametrize("spoil", ["observation", "reward"])
@@ -153,16 +181,20 @@ def test_a_nan_is_blamed_on_the_environment(spoil):
 
 
 def test_it_has_a_preset_of_its_own():
-    cfg, why, _ = session.read_command(["--env", "CartPole-v1"])
-    assert (cfg.preset, why) == ("gym", "the default with --env")
+    assert flags.read_command(["--env", "CartPole-v1"])[0].preset == "gym"
 
 
 def stop_at(update, cfg, monkeypatch):
     """Begin a run, and leave it as a time limit would."""
     trainers, advance = [], train.Trainer.advance
     with monkeypatch.context() as patch:
-        patch.setattr(train.Trainer, "advance", lambda self: (trainers.append(self), advance(self))[1])
-        patch.setattr("terminal.stop_after", lambda *_: lambda: bool(trainers) and trainers[0].update == update)
+        patch.setattr(
+            train.Trainer, "advance", lambda self: (trainers.append(self), advance(self))[1]
+        )
+        patch.setattr(
+            "tcsr_lib.system.terminal.Deadline.passed",
+            lambda _: bool(trainers) and trainers[0].update == update,
+        )
         assert train.train(cfg) is None
     return trainers[0]
 
@@ -172,7 +204,9 @@ def test_a_deterministic_environment_resumes_to_the_same_bits(monkeypatch, capsy
     whole, broken = (tiny(env="CartPole-v1", out=out, **settings) for out in ("whole", "broken"))
     stop_at(5, broken, monkeypatch)
     assert train.train(whole)["env"] == train.train(broken)["env"] == "CartPole-v1"
-    assert outcome("whole") == outcome("broken") and "not deterministic" not in capsys.readouterr().err
+    assert (
+        outcome("whole") == outcome("broken") and "not deterministic" not in capsys.readouterr().err
+    )
 
 
 def test_any_other_loses_no_experience(monkeypatch, capsys):
@@ -182,7 +216,9 @@ def test_any_other_loses_no_experience(monkeypatch, capsys):
     assert "Steps-v0 is not deterministic" in capsys.readouterr().err and after.steps > n
     for name in "frame", "action", "reward", "terminal", "elapsed":
         assert getattr(after.replay, name)[:n].equal(getattr(before.replay, name)[:n])
-    assert before.replay.elapsed[n : n + 4].all() and not after.replay.elapsed[n : n + 4].any()  # cut, not joined
+    assert (
+        before.replay.elapsed[n : n + 4].all() and not after.replay.elapsed[n : n + 4].any()
+    )  # cut, not joined
     assert before.scores and after.scores[: len(before.scores)] == before.scores
 
 
@@ -196,12 +232,19 @@ def test_a_module_of_ones_own_is_trained_on_and_never_imported_unasked(capsys):
     honest = folder.config_file.read_text()
     folder.config_file.write_text(json.dumps(json.loads(honest) | {"env": "catch:Catch-v0"}))
     report.main(["runs"])
-    assert "--env MODULE:ID" in refusal(evaluation.main, [folder.path], ".") and "catch" not in sys.modules
+    assert (
+        "--env MODULE:ID" in refusal(evaluation.main, [folder.path], ".")
+        and "catch" not in sys.modules
+    )
     folder.config_file.write_text(honest)
 
-    assert "did not learn CartPole-v1" in refusal(evaluation.main, [folder.path, "--env", "CartPole-v1"], ".")
+    assert "did not learn CartPole-v1" in refusal(
+        evaluation.main, [folder.path, "--env", "CartPole-v1"], "."
+    )
     capsys.readouterr()
-    evaluation.main(f"{folder.path} --env catch:Catch-v0 --episodes 2 --video a.gif --tree a.png --at 3".split())
+    evaluation.main(
+        f"{folder.path} --env catch:Catch-v0 --episodes 2 --video a.gif --tree a.png --at 3".split()
+    )
     assert "scores: {:.0f} {:.0f}\n".format(*folder.result()["scores"]) in capsys.readouterr().out
     assert Image.open("a.gif").n_frames > 30 and Path("a.png").exists()
 

@@ -1,4 +1,4 @@
-"""Imports run downwards, and the project stays small."""
+"""Five files at the top, and imports that run downwards."""
 
 import ast
 import graphlib
@@ -7,37 +7,47 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 ROWS = [  # a file imports from the rows below its own and, one way only, from its own
     "train eval report",
-    "stages session",
-    "xtra pictures plots",
-    "planner run_folder dataset",
-    "tcsr mcts_kernel replay speed atari gyms",
-    "config flags files clock terminal",
+    "run",
+    "xtra agent show",
+    "planner store",
+    "replay envs system",
+    "config tcsr mcts_kernel",
 ]
-ROW = {module: number for number, row in enumerate(ROWS) for module in row.split()}
+ROW = {room: number for number, row in enumerate(ROWS) for room in row.split()}
 
 
-def imports(node):
-    """What a piece of code imports when it runs, inside functions too."""
-    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        return set()
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return {node.module} if isinstance(node, ast.ImportFrom) else {alias.name for alias in node.names}
-    return set().union(*map(imports, ast.iter_child_nodes(node)))
+def imports(path):
+    """All that a file imports, inside functions and for types too."""
+    found = set()
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        if isinstance(node, ast.ImportFrom):
+            found |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return found
+
+
+def row(module):
+    return ROW[module.removeprefix("tcsr_lib.").split(".")[0]]
 
 
 def test_imports_run_downwards():
-    graph = {path.stem: imports(ast.parse(path.read_bytes())) & ROW.keys() for path in ROOT.glob("*.py")}
-    assert graph.keys() == ROW.keys() and "plots" in graph["report"]
-    assert [(module, used) for module in graph for used in graph[module] if ROW[used] < ROW[module]] == []
+    paths = [*ROOT.glob("*.py"), *ROOT.glob("tcsr_lib/**/[!_]*.py")]
+    files = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+    graph = {name: imports(path) & files.keys() for name, path in files.items()}
+    graph = {name: graph[name] for name in graph if not files[name].is_symlink()}
+    assert "tcsr_lib.show.plots" in graph["report"]
+    assert [(name, used) for name in graph for used in graph[name] if row(used) < row(name)] == []
     graphlib.TopologicalSorter(graph).prepare()  # raises at a cycle
     assert graph["tcsr"] == graph["mcts_kernel"] == set()
+    assert set().union(*graph.values()).isdisjoint(ROWS[0].split())  # nothing imports a command
+
+
+def test_five_files_stand_at_the_top():
+    top = {path.stem for path in ROOT.glob("*.py")}
+    assert top == {"train", "tcsr", "mcts_kernel", "eval", "report"}
 
 
 def test_no_test_file_imports_another():
-    used = set().union(*(imports(ast.parse(path.read_bytes())) for path in ROOT.glob("tests/*.py")))
+    used = set().union(*map(imports, ROOT.glob("tests/*.py")))
     assert "fakes" in used and [name for name in used if name.startswith("test_")] == []
-
-
-def test_it_can_be_read_in_an_afternoon():
-    lines = {path.name: len(path.read_bytes().splitlines()) for path in ROOT.glob("*.py")}
-    assert lines["train.py"] <= 250 and sum(lines.values()) < 4300 and len(lines) < 23

@@ -1,4 +1,7 @@
-"""Real processes that are killed, interrupted, short of disk or doubled. They are forked, so they start at once."""
+"""Real processes that are killed, interrupted, short of disk or doubled.
+
+They are forked, so they start at once.
+"""
 
 import gc
 import io
@@ -16,18 +19,19 @@ from pathlib import Path
 import pytest
 import torch
 from ale_py import AtariVectorEnv
+
+import train
 from checks import outcome
 from fakes import Catch
-
-import config
-import files
-import terminal
-import train
-from run_folder import RunFolder
+from tcsr_lib import config
+from tcsr_lib.store.run_folder import RunFolder
+from tcsr_lib.system import files, terminal
 
 FORK = multiprocessing.get_context("fork")
-SHORT = "--game Pong --preset smoke --device cpu --steps 40 --updates 6 --target-every 2 --checkpoint-every 2"
-SHORT += " --log-every 1 --unroll 1 --simulations 2 --dataset-steps 60 --dataset-games 2 --window-steps 30"
+SHORT = "--game Pong --preset smoke --device cpu --steps 40 --updates 6 --target-every 2"
+SHORT += " --checkpoint-every 2"
+SHORT += " --log-every 1 --unroll 1 --simulations 2 --dataset-steps 60 --dataset-games 2"
+SHORT += " --window-steps 30"
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +52,8 @@ def start(arguments, prepare=bool):
             ending.put(0)
 
     ending, process = FORK.SimpleQueue(), FORK.Process(target=child)
-    gc.freeze()  # a child that freed an inherited emulator would abort, because its threads are not forked
+    # A child that freed an inherited emulator would abort, because its threads are not forked.
+    gc.freeze()
     process.start()
     gc.unfreeze()
     return lambda: process.join() or (process.exitcode if ending.empty() else ending.get())
@@ -79,7 +84,9 @@ def assert_ends_like_an_unbroken_run(arguments=""):
 
 def test_a_child_leaves_alone_the_emulators_of_earlier_tests(request):
     def collect():
-        with ThreadPoolExecutor() as pool:  # its thread takes over the stack of one of the emulator's
+        with (
+            ThreadPoolExecutor() as pool
+        ):  # its thread takes over the stack of one of the emulator's
             pool.submit(int)
         gc.collect()
 
@@ -96,30 +103,41 @@ def test_a_child_leaves_alone_the_emulators_of_earlier_tests(request):
 def test_sigkill_in_and_between_the_writes_of_every_stage(arguments, least):
     def kill(descriptor):
         if kills % 2 and os.readlink(f"/proc/self/fd/{descriptor}").endswith(".part"):
-            os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)  # as if it had come in the middle
+            half = os.fstat(descriptor).st_size // 2
+            os.ftruncate(descriptor, half)  # as if the kill had come in the middle
         signal.raise_signal(signal.SIGKILL)
 
     train.main(f"{SHORT} --out warm".split())  # so that the children need import nothing
     kills = 0
-    while status := command(f"{arguments} --out run", lambda: at_calls(os, "fsync", kill, 1 + kills % 5)):  # noqa: B023
+
+    def prepare():
+        at_calls(os, "fsync", kill, 1 + kills % 5)
+
+    while status := command(f"{arguments} --out run", prepare):
         assert status == -signal.SIGKILL and kills < 200
         kills += 1
     assert kills >= least
     assert_ends_like_an_unbroken_run(arguments)
 
 
-@pytest.mark.parametrize("writes", [(2,), (3, 4)])  # the first checkpoint; a later one, and that of the stop
+@pytest.mark.parametrize(
+    "writes", [(2,), (3, 4)]
+)  # the first checkpoint; a later one, and that of the stop
 def test_ctrl_c_inside_a_write(writes):
     def interrupt(*_):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
 
     assert command("--out run", lambda: at_calls(Path, "replace", interrupt, *writes)) == 130
-    assert not list(Path().rglob("*.part")) and (writes == (2,) or RunFolder("run").checkpoint()["update"] == 2)
+    assert not list(Path().rglob("*.part")) and (
+        writes == (2,) or RunFolder("run").checkpoint()["update"] == 2
+    )
     assert_ends_like_an_unbroken_run()
 
 
-@pytest.mark.parametrize("name, kept", [("checkpoint.pt", 2), ("snapshots/3.pt", 2), ("result.json", 6)])
+@pytest.mark.parametrize(
+    "name, kept", [("checkpoint.pt", 2), ("snapshots/3.pt", 2), ("result.json", 6)]
+)
 def test_a_full_disk_gets_one_line_and_keeps_the_last_checkpoint(name, kept):
     def fill(_):
         Path("run/snapshots").mkdir()
@@ -136,8 +154,13 @@ def test_a_log_line_torn_by_a_full_disk_is_written_again():
         sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
         resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("run/metrics.jsonl") + 30,) * 2)
 
-    assert "cannot write run/metrics.jsonl" in command("--out run", lambda: at_calls(train.Trainer, "learn", fill, 3))
-    assert not Path("run/metrics.jsonl").read_text().endswith("\n") and len(RunFolder("run").lines()) == 2
+    assert "cannot write run/metrics.jsonl" in command(
+        "--out run", lambda: at_calls(train.Trainer, "learn", fill, 3)
+    )
+    assert (
+        not Path("run/metrics.jsonl").read_text().endswith("\n")
+        and len(RunFolder("run").lines()) == 2
+    )
     assert_ends_like_an_unbroken_run()
 
 
@@ -185,11 +208,14 @@ def test_any_locale_can_show_the_help_and_a_folders_name(monkeypatch):
     with pytest.raises(SystemExit, match="0"):
         train.main(["--help"])
     train.main(f"{SHORT} --out größe".split())
-    assert all(text in sys.stdout.buffer.getvalue() for text in (b"--tcsr", b"Writing to gr\\xf6\\xdfe"))
+    assert all(
+        text in sys.stdout.buffer.getvalue() for text in (b"--tcsr", b"Writing to gr\\xf6\\xdfe")
+    )
 
 
 @pytest.mark.parametrize(
-    "large", ["--steps 100000 --frame-size 256", "--planes 512 --projector-width 4096 --frame-size 256"]
+    "large",
+    ["--steps 100000 --frame-size 256", "--planes 512 --projector-width 4096 --frame-size 256"],
 )
 def test_whatever_does_not_fit_in_memory_gets_one_line(large):
     def limit():
@@ -215,7 +241,10 @@ def test_seeds_of_one_chain_can_start_together():
 
 def test_the_second_of_two_commands_is_refused():
     running, refused = FORK.Event(), FORK.Event()
-    first = start("--out run", lambda: at_calls(train.Trainer, "learn", lambda _: running.set() or refused.wait(60), 4))
+    first = start(
+        "--out run",
+        lambda: at_calls(train.Trainer, "learn", lambda _: running.set() or refused.wait(60), 4),
+    )
     assert running.wait(60)
     second = command("--out run")
     refused.set()
@@ -226,12 +255,17 @@ def test_the_second_of_two_commands_is_refused():
 def test_a_paper_checkpoint_is_under_150_megabytes(monkeypatch):
     """With 18 actions, every option, a full replay and the optimisers' state."""
     cfg = config.preset("paper", tcsr=True, decoder=True, all_actions=True)
-    monkeypatch.setattr(config.Config, "frame_shape", (3, 96, 1))  # frames are not saved, so spare their memory
-    monkeypatch.setattr("atari.channels_first", lambda frames: torch.zeros(4, 3, 96, 1, dtype=torch.uint8))
+    monkeypatch.setattr(
+        config.Config, "frame_shape", (3, 96, 1)
+    )  # frames are not saved, so spare their memory
+    monkeypatch.setattr(
+        "tcsr_lib.envs.atari.channels_first",
+        lambda frames: torch.zeros(4, 3, 96, 1, dtype=torch.uint8),
+    )
     trainer = train.Trainer(cfg, train.Speed())
     for weight in trainer.learner.parameters():
         weight.grad = torch.ones_like(weight)
     for optimiser in trainer.optimisers:
         optimiser.step()
-    torch.save(trainer.state(), "checkpoint.pt")
+    torch.save(trainer.state_dict(), "checkpoint.pt")
     assert 80e6 < os.path.getsize("checkpoint.pt") < 150e6

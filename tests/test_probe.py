@@ -1,19 +1,21 @@
-"""The probe reads the right addresses, shows the networks their own kind of frame, and scores on held-out data."""
+"""The probe reads the right addresses, shows the networks their own kind of frame, and scores on
+held-out data.
+"""
 
 import itertools
 import json
 from pathlib import Path
 
 import numpy as np
-import probe
 import pytest
 import torch
 
-import atari
-import config
-import gyms
+import probe
+from tcsr_lib import config
+from tcsr_lib.envs import atari, gyms
 
-SCREEN = {  # each thing's rows and columns, its shade of grey, and its pixel less its place in the RAM
+# Each thing's rows and columns, its shade of grey, and its pixel less its place in the RAM.
+SCREEN = {
     ("Breakout", "ball"): (slice(94, 188), slice(8, 152), 110, {"x": -48.5, "y": 10.5}),
     ("Breakout", "paddle"): (slice(190, 191), slice(8, 152), 110, {"x": -39.5}),
     ("Pong", "ball"): (slice(34, 194), slice(0, 160), 236, {"x": -48.5, "y": -12.5}),
@@ -25,7 +27,9 @@ SCREEN = {  # each thing's rows and columns, its shade of grey, and its pixel le
 
 @pytest.mark.parametrize("game", probe.ADDRESSES)
 def test_the_addresses_hold_what_the_screen_shows(game):
-    moments = [moment for seed in (1, 2) for moment in itertools.islice(probe.play(game, seed), 600)]
+    moments = [
+        moment for seed in (1, 2) for moment in itertools.islice(probe.play(game, seed), 600)
+    ]
     for name in probe.ADDRESSES[game]:
         thing, axis = name.split()
         rows, columns, shade, offset = SCREEN[game, thing]
@@ -33,10 +37,14 @@ def test_the_addresses_hold_what_the_screen_shows(game):
         for moment in moments:
             y, x = np.nonzero(moment.screen[rows, columns] == shade)
             if len(y) and np.isfinite(place := probe.positions(game, moment.ram)[name]):
-                pairs.append((place, np.median(x + columns.start if axis == "x" else y + rows.start)))
+                pairs.append(
+                    (place, np.median(x + columns.start if axis == "x" else y + rows.start))
+                )
         ram, seen = np.array(pairs).T
         assert len(ram) > 100 and ram.std() > 8 and np.corrcoef(ram, seen)[0, 1] > 0.95, name
-        assert np.median(abs(seen - ram - offset[axis])) < 6, name  # Pong's paddle moves that far in a frame
+        assert np.median(abs(seen - ram - offset[axis])) < 6, (
+            name
+        )  # Pong's paddle moves that far in a frame
 
 
 def test_its_frames_are_those_of_training():
@@ -53,15 +61,21 @@ def test_it_finds_what_is_linear_and_cannot_learn_noise_by_heart():
     y = x @ weights
     y[:, ::10] = torch.nan
     assert probe.probe_error(*zip(x, y, strict=True)) < 0.1
-    assert probe.probe_error(*zip(x, torch.randn(3, 300), strict=True)) == pytest.approx(0.8, abs=0.1)
+    assert probe.probe_error(*zip(x, torch.randn(3, 300), strict=True)) == pytest.approx(
+        0.8, abs=0.1
+    )
 
 
 @pytest.mark.slow
 def test_a_trained_agent_knows_where_the_ball_is_and_will_be(tmp_path, monkeypatch, capsys):
     agent, file = str(Path(__file__).parent.parent / "agents/Breakout"), tmp_path / "probe.jsonl"
-    monkeypatch.setattr("sys.argv", ["probe.py", agent, agent, "--file", str(file), "--steps", "8000"])
+    monkeypatch.setattr(
+        "sys.argv", ["probe.py", agent, agent, "--file", str(file), "--steps", "8000"]
+    )
     probe.main()
-    trained, untrained = (json.loads(line)["errors"]["ball x"] for line in file.read_text().splitlines())
+    trained, untrained = (
+        json.loads(line)["errors"]["ball x"] for line in file.read_text().splitlines()
+    )
     assert all(a < 0.7 * b for a, b in zip(trained, untrained, strict=True))
     assert "Breakout ball x" in capsys.readouterr().out
 
@@ -69,10 +83,20 @@ def test_a_trained_agent_knows_where_the_ball_is_and_will_be(tmp_path, monkeypat
 def test_the_arms_are_compared_in_pairs():
     def line(network, seed, **errors):
         errors = {thing: [first, 0, 0, 0, 0, last] for thing, (first, last) in errors.items()}
-        return {"game": "Pong", "network": network, "preset": "quick", "seed": seed, "errors": errors}
+        return {
+            "game": "Pong",
+            "network": network,
+            "preset": "quick",
+            "seed": seed,
+            "errors": errors,
+        }
 
     lines = [line("tcsr", 0, x=(1, 4), y=(4, 4)), line("efficientzero", 0, x=(4, 1), y=(4, 4))]
-    lines += [line("tcsr", 1, x=(8, 2)), line("efficientzero", 1, x=(1, 1)), line("tcsr", 2, x=(99, 99))]
+    lines += [
+        line("tcsr", 1, x=(8, 2)),
+        line("efficientzero", 1, x=(1, 1)),
+        line("tcsr", 2, x=(99, 99)),
+    ]
     first, last = probe.ratios(lines)
     assert first.endswith(": 2.00 (from 0.50 to 8.00, under 1 in 1 of 2 pairs)")
     assert last.endswith(": 2.00 (from 2.00 to 2.00, under 1 in 0 of 2 pairs)")

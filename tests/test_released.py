@@ -1,7 +1,9 @@
-"""The shipped networks and update, against numbers that the released EfficientZero gave for the same inputs.
+"""The shipped networks and update, against numbers that the released EfficientZero gave for the
+same inputs.
 
-The weights and the batch are made from their names, so the file holds only results. It has them without augmentation,
-for 4 actions, 8 samples and 5 steps. A tensor is summarised by its length and its product with a fixed probe.
+The weights and the batch are made from their names, so the file holds only results. It has them
+without augmentation, for 4 actions, 8 samples and 5 steps. A tensor is summarised by its length and
+its product with a fixed probe.
 """
 
 import copy
@@ -12,19 +14,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fakes import random_batch, tiny
 
-import config
 import tcsr
 import train
-from speed import Speed
+from fakes import make_learner, random_batch, tiny
+from tcsr_lib import config
+from tcsr_lib.system.speed import Speed
 
 RELEASED = json.loads((Path(__file__).parent / "data/released_update.json").read_bytes())
 TOLERANCE, B, K = RELEASED["tolerances"], 8, 5
 
 
 def uniform(name, *shape):
-    return torch.tensor(np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape), dtype=torch.float32)
+    return torch.tensor(
+        np.random.RandomState(zlib.crc32(name.encode())).uniform(-1, 1, shape), dtype=torch.float32
+    )
 
 
 def give_weights(learner):
@@ -42,7 +46,7 @@ def make_batch(case):
     k, left = torch.arange(K + 1)[:, None], torch.tensor(case["steps_left"])
     alive, frames = k < left, (127.5 + 127 * uniform("frames", B, 27, 12, 12)).to(torch.uint8)
     reward = (1.5 * uniform("reward", K, B)).round() * alive[:-1]
-    return {
+    fields = {
         "position": torch.arange(B),
         "frames": frames.repeat_interleave(8, 2).repeat_interleave(8, 3),
         "action": (2 + 2 * uniform("action", K, B)).long(),
@@ -55,6 +59,7 @@ def make_batch(case):
         "weight": case["weight_scale"] * (0.6 + 0.4 * uniform("weight", B)),
         "task_weight": torch.ones(B),
     }
+    return tcsr.Batch(**fields)
 
 
 def assert_near(ours, theirs, kind):
@@ -64,7 +69,9 @@ def assert_near(ours, theirs, kind):
 
 
 def worst_gap(tensors, summaries):
-    """The greatest difference of a summary, over its tensor's length and a thousandth of all their lengths."""
+    """The greatest difference of a summary, over its tensor's length and a thousandth of all their
+    lengths.
+    """
     floor, gaps = np.linalg.norm([length for length, _ in summaries.values()]) / 1000, []
     for name, theirs in summaries.items():
         x = tensors[name]
@@ -75,12 +82,17 @@ def worst_gap(tensors, summaries):
 
 @torch.no_grad()
 def test_inference():
-    learner, batch = tcsr.Learner(config.preset("efficientzero"), 4).eval(), make_batch(RELEASED["cases"]["frozen"])
+    learner, batch = (
+        make_learner(config.preset("efficientzero"), 4).eval(),
+        make_batch(RELEASED["cases"]["frozen"]),
+    )
     give_weights(learner)
-    latent, memory, value, logits = learner.model.observe(batch["frames"][:, :12])
+    latent, memory, value, logits = learner.model.observe(batch.frames[:, :12])
     for k, theirs in enumerate(RELEASED["inference"]):
         if k:
-            latent, memory, prefix, value, logits = learner.model.imagine(latent, memory, batch["action"][k - 1])
+            latent, memory, prefix, value, logits = learner.model.imagine(
+                latent, memory, batch.action[k - 1]
+            )
             assert_near(prefix, theirs["prefix"], "prefix")
         assert_near(value, theirs["value"], "value")
         assert_near(logits, theirs["policy"], "policy")
@@ -88,7 +100,10 @@ def test_inference():
 
 
 def check_update(name, monkeypatch, **changes):
-    """Two of the trainer's own updates. Only the augmentation and the drawing of the batch are replaced."""
+    """Two of the trainer's own updates.
+
+    Only the augmentation and the drawing of the batch are replaced.
+    """
     case, theirs = RELEASED["cases"][name], RELEASED["updates"][name]
     cfg = config.preset(
         "efficientzero",
@@ -100,14 +115,23 @@ def check_update(name, monkeypatch, **changes):
     )
     trainer, batch, gradients = train.Trainer(cfg, Speed.choose(cfg)), make_batch(case), {}
     monkeypatch.setattr(tcsr, "augment", lambda frames, shift: frames / 255)
-    monkeypatch.setattr(config.Config, "learning_rate_at", lambda self, update: case["learning_rate"])
-    monkeypatch.setattr(trainer, "sample", lambda: batch)
+    monkeypatch.setattr(
+        config.Config, "learning_rate_at", lambda self, update: case["learning_rate"]
+    )
+    monkeypatch.setattr(trainer, "fast_sample", lambda: batch)
     give_weights(trainer.learner.train(case["bn"] != "frozen"))
-    before, weights = copy.deepcopy(trainer.learner.state_dict()), dict(trainer.learner.named_parameters())
+    before, weights = (
+        copy.deepcopy(trainer.learner.state_dict()),
+        dict(trainer.learner.named_parameters()),
+    )
     for key, weight in weights.items():
-        weight.register_hook(lambda gradient, key=key: gradients.update({key: gradient.clone()} | gradients))
+        weight.register_hook(
+            lambda gradient, key=key: gradients.update({key: gradient.clone()} | gradients)
+        )
     totals = []
-    trainer.learner.register_forward_hook(lambda _, __, losses: totals.append(losses.loss.mean().item()))
+    trainer.learner.register_forward_hook(
+        lambda _, __, losses: totals.append(losses.loss.mean().item())
+    )
 
     trainer.learn()
     figures = dict(zip(trainer.figure_names, trainer.figures[0].tolist(), strict=True))
@@ -118,7 +142,8 @@ def check_update(name, monkeypatch, **changes):
     assert worst_gap(gradients, theirs["gradient"]) < TOLERANCE["gradient"]
     trainer.learn()
     assert (
-        worst_gap({key: w.detach() - before[key] for key, w in weights.items()}, theirs["change"]) < TOLERANCE["change"]
+        worst_gap({key: w.detach() - before[key] for key, w in weights.items()}, theirs["change"])
+        < TOLERANCE["change"]
     )
 
 
@@ -136,16 +161,27 @@ def test_pooled_bn_is_not_the_released_update(monkeypatch):
 def test_running_statistics_move_as_often_as_in_the_release(with_tcsr):
     """Each move keeps 0.9 of a running mean, so two that start 1 apart end 0.9^moves apart."""
     cfg = tiny(batch_norm="per_step", tcsr=with_tcsr)
-    learners, batch = [learner := tcsr.Learner(cfg, 3), copy.deepcopy(learner)], random_batch(cfg)
+    learners, batch = [learner := make_learner(cfg, 3), copy.deepcopy(learner)], random_batch(cfg)
     for start, learner in enumerate(learners):
-        means = {name: x.fill_(start) for name, x in learner.named_buffers() if name.endswith("running_mean")}
+        means = {
+            name: x.fill_(start)
+            for name, x in learner.named_buffers()
+            if name.endswith("running_mean")
+        }
         torch.manual_seed(0)
         learner(batch)
     moves = {}
     for name, mean in means.items():
         kept = (mean - learners[0].get_buffer(name)).mean().item()
         moves.setdefault(name.split(".")[1], set()).add(round(np.log(kept) / np.log(0.9), 2))
-    expected = {"representation": 6, "prediction": 11, "prefix": 5, "dynamics": 5, "projector": 10, "predictor": 5}
+    expected = {
+        "representation": 6,
+        "prediction": 11,
+        "prefix": 5,
+        "dynamics": 5,
+        "projector": 10,
+        "predictor": 5,
+    }
     assert moves == {part: {count} for part, count in expected.items()}
 
 

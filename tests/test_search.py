@@ -6,37 +6,56 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from tables import both, flat_tables, needs_triton, random_options, random_tables, search
 
 CASES = json.loads(
-    Path(os.environ.get("SEARCH_CASES") or Path(__file__).parent / "data/search_cases.json").read_bytes()
+    Path(
+        os.environ.get("SEARCH_CASES") or Path(__file__).parent / "data/search_cases.json"
+    ).read_bytes()
 )
 
 
 @both
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_cases(case, kernel):
-    tree = search(case, case["roots"], kernel, case["simulations"], case["horizon"], noise=case["noise"])
+    tree = search(
+        case, case["roots"], kernel, case["simulations"], case["horizon"], noise=case["noise"]
+    )
     assert tree.root_visits.tolist() == case["visits"]
     assert tree.root_value.tolist() == pytest.approx(case["root_value"], rel=1e-4, abs=1e-4)
 
 
 @needs_triton
 @pytest.mark.slow
-@pytest.mark.parametrize("actions, trees, horizon", [(3, 1, 5), (6, 13, 2), (18, 259, 5), (40, 7, 1)])
+@pytest.mark.parametrize(
+    "actions, trees, horizon", [(3, 1, 5), (6, 13, 2), (18, 259, 5), (40, 7, 1)]
+)
 def test_kernel_grows_the_same_trees_as_the_plain_search(actions, trees, horizon):
-    tables, roots, options = random_tables(actions), torch.randint(20, (trees,)), random_options(trees, actions)
-    plain, kernel = (search(tables, roots, kernel, horizon=horizon, **options) for kernel in (False, True))
+    tables, roots, options = (
+        random_tables(actions),
+        torch.randint(20, (trees,)),
+        random_options(trees, actions),
+    )
+    plain, kernel = (
+        search(tables, roots, kernel, horizon=horizon, **options) for kernel in (False, True)
+    )
     torch.testing.assert_close(kernel._asdict(), plain._asdict())
 
 
 @both
 @pytest.mark.parametrize("actions", [3, 6, 18, 40])
 def test_a_tree_does_not_depend_on_its_batch(actions, kernel):
-    tables, roots, options = random_tables(actions), torch.randint(20, (11,)), random_options(11, actions, 12)
+    tables, roots, options = (
+        random_tables(actions),
+        torch.randint(20, (11,)),
+        random_options(11, actions, 12),
+    )
 
     def visits(which):
-        picked = {name: x[..., which] if name == "ties" else x[which] for name, x in options.items()}
+        picked = {
+            name: x[..., which] if name == "ties" else x[which] for name, x in options.items()
+        }
         return search(tables, roots[which], kernel, 12, **picked).root_visits
 
     together = visits(torch.arange(11))
@@ -59,13 +78,23 @@ def test_illegal_actions_get_no_prior_and_no_visits_at_any_depth(kernel):
 def test_ties_are_uniform_over_legal_actions_or_go_to_the_lowest(kernel):
     trees = 1500
     legal, roots = torch.tensor([[False, True, True, False, True]] * trees), [0] * trees
-    first = search(flat_tables(5), roots, kernel, 1, legal=legal, ties=torch.rand(2, 5, trees)).root_visits
+    first = search(
+        flat_tables(5), roots, kernel, 1, legal=legal, ties=torch.rand(2, 5, trees)
+    ).root_visits
     assert first.mean(0).tolist() == pytest.approx([0, 1 / 3, 1 / 3, 0, 1 / 3], abs=0.04)
-    assert search(flat_tables(5), roots, kernel, 1, legal=legal).root_visits.mean(0).tolist() == [0, 1, 0, 0, 0]
+    assert search(flat_tables(5), roots, kernel, 1, legal=legal).root_visits.mean(0).tolist() == [
+        0,
+        1,
+        0,
+        0,
+        0,
+    ]
 
 
 def test_noise_is_a_quarter_of_the_root_prior_over_legal_actions():
-    tree = search(flat_tables(3), [0], False, 2, legal=[[True, True, False]], noise=[[0.1, 0.4, 0.5]])
+    tree = search(
+        flat_tables(3), [0], False, 2, legal=[[True, True, False]], noise=[[0.1, 0.4, 0.5]]
+    )
     assert tree.prior[0, :, 0].tolist() == pytest.approx([0.375 + 0.05, 0.375 + 0.2, 0])
     assert tree.prior[1, :, 0].tolist() == [0.5, 0.5, 0]
 
@@ -86,7 +115,9 @@ def test_any_tree_is_consistent_with_its_model(seed):
     torch.manual_seed(seed)
     actions, simulations, horizon = (torch.randint(1, most + 1, ()).item() for most in (8, 15, 6))
     tables = random_tables(actions)
-    tree = search(tables, [3], False, simulations, horizon, **random_options(1, actions, simulations))
+    tree = search(
+        tables, [3], False, simulations, horizon, **random_options(1, actions, simulations)
+    )
     parent, action, states = tree.parent[:, 0], tree.action[:, 0], [3]
     for node in range(1, simulations + 1):
         edge = states[parent[node]], action[node]
@@ -116,13 +147,17 @@ def test_a_logit_of_minus_infinity_forbids_its_action_in_that_state(kernel):
 @both
 @pytest.mark.parametrize("logits", [[0, -500, 0], [-torch.inf] * 3], ids=["unlikely", "a dead end"])
 def test_only_minus_infinity_forbids_and_a_dead_end_can_still_grow(kernel, logits):
-    tree = search(flat_tables(3) | {"logits": [logits]}, [0], kernel, 3, legal=[[False, True, True]])
+    tree = search(
+        flat_tables(3) | {"logits": [logits]}, [0], kernel, 3, legal=[[False, True, True]]
+    )
     assert tree.action[1, 0] == 1 and tree.action[1:].all() and tree.root_value.isfinite()
 
 
 def test_peeking_changes_no_tree():
     tables, options = random_tables(3), random_options(30, 3)
-    peeking, blind = (search(tables, torch.arange(30) % 20, False, peek=peek, **options) for peek in (True, False))
+    peeking, blind = (
+        search(tables, torch.arange(30) % 20, False, peek=peek, **options) for peek in (True, False)
+    )
     torch.testing.assert_close(peeking, blind, rtol=0, atol=0)
 
 
@@ -133,10 +168,14 @@ def test_kernel_matches_the_plain_search_on_a_gpu(actions, trees):
     options = random_options(trees, actions, 50)
     plain = search(tables, roots, False, 50, device="cuda", **options)
     kernel, again = (search(tables, roots, True, 50, **options) for _ in range(2))
-    torch.testing.assert_close(kernel._asdict(), again._asdict(), rtol=0, atol=0)  # a race would show here
+    torch.testing.assert_close(
+        kernel._asdict(), again._asdict(), rtol=0, atol=0
+    )  # a race would show here
     same = (kernel.child == plain.child).all(0).all(0)
     assert same.float().mean() >= 0.99  # rounding may settle a near tie the other way
-    torch.testing.assert_close(kernel.root_value[same], plain.root_value[same], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        kernel.root_value[same], plain.root_value[same], rtol=1e-4, atol=1e-4
+    )
 
 
 @both

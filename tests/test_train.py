@@ -2,15 +2,15 @@
 
 import pytest
 import torch
+
+import train
 from checks import assert_same, outcome
 from fakes import Catch, labelled, stopping_often, tiny, trainer_at
-
-import clock
-import config
-import train
-from config import UserError
-from planner import Plan, snapshot
-from run_folder import RunFolder
+from tcsr_lib import config
+from tcsr_lib.config import UserError
+from tcsr_lib.planner import Plan, snapshot
+from tcsr_lib.run import clock
+from tcsr_lib.store.run_folder import RunFolder
 
 
 @pytest.fixture(autouse=True)
@@ -20,14 +20,23 @@ def catch(emulate):
 
 def short(tmp_path, name, **changes):
     settings = dict(
-        steps=120, updates=12, acting_every=2, target_every=4, sweep_batch=24, checkpoint_every=3, tcsr=True
+        steps=120,
+        updates=12,
+        acting_every=2,
+        target_every=4,
+        sweep_batch=24,
+        checkpoint_every=3,
+        tcsr=True,
     )
     return tiny(out=str(tmp_path / name), **settings | changes)
 
 
 @pytest.mark.parametrize("lag, age_of_target", [(True, 3), (False, 6)])
 def test_the_frozen_networks_are_as_old_as_they_should_be(lag, age_of_target):
-    trainer, history = trainer_at(0, tiny(steps=80, updates=9, acting_every=2, target_every=3, target_lag=lag)), {}
+    trainer, history = (
+        trainer_at(0, tiny(steps=80, updates=9, acting_every=2, target_every=3, target_lag=lag)),
+        {},
+    )
     while trainer.update < 8:
         trainer.advance()
         history[trainer.update] = snapshot(trainer.model)
@@ -43,7 +52,9 @@ def test_a_refreshed_network_gives_the_online_networks_outputs(fold):
     assert root[2].std() > 1e-4
     torch.testing.assert_close(trainer.acting.observe(observation), root, atol=1e-4, rtol=1e-4)
     step = trainer.model.imagine(*root[:2], action)
-    torch.testing.assert_close(trainer.acting.imagine(*root[:2], action), step, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        trainer.acting.model.imagine(*root[:2], action), step, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_acting_and_reanalysis_move_no_bn_statistics():
@@ -58,12 +69,19 @@ def test_acting_and_reanalysis_move_no_bn_statistics():
 
 @pytest.mark.parametrize("update, temperature", [(0, 1), (20, 0.5), (30, 0.25)])
 def test_acting_applies_the_temperature(update, temperature):
-    trainer, visits = trainer_at(0, tiny(envs=256, steps=2048, frame_size=16)), torch.tensor([0.6, 0.4, 0])
-    trainer.acting = lambda observation, legal: Plan(visits.expand(256, 3), torch.zeros(256), torch.zeros(256))
+    trainer, visits = (
+        trainer_at(0, tiny(envs=256, steps=2048, frame_size=16)),
+        torch.tensor([0.6, 0.4, 0]),
+    )
+    trainer.acting = lambda observation, legal: Plan(
+        visits.expand(256, 3), torch.zeros(256), torch.zeros(256)
+    )
     trainer.update = update
     while trainer.steps < 2048:
         trainer.act()
-    shares = trainer.replay.action[256:2048].bincount(minlength=3) / 1792  # the first steps are random
+    shares = (
+        trainer.replay.action[256:2048].bincount(minlength=3) / 1792
+    )  # the first steps are random
     torch.testing.assert_close(
         shares, visits ** (1 / temperature) / (visits ** (1 / temperature)).sum(), atol=0.03, rtol=0
     )
@@ -90,7 +108,9 @@ def test_a_sweep_labels_every_stored_position_and_no_other(value_target):
     assert replay.size % 48 and (replay.value[replay.size :] == 99).all()
     torch.testing.assert_close(replay.policy[: replay.size].sum(1), torch.ones(replay.size))
     network = trainer.target.observe(replay.observations(0, replay.size))[2]
-    assert torch.allclose(replay.value[: replay.size], network, atol=1e-5) == (value_target == "network")
+    assert torch.allclose(replay.value[: replay.size], network, atol=1e-5) == (
+        value_target == "network"
+    )
     assert_same(replay.acted_policy[:size], acted[:size])
 
 
@@ -106,7 +126,9 @@ def test_the_log_counts_rewards_in_replay(emulate, rewarded):
 @pytest.mark.slow
 @pytest.mark.parametrize("optimiser, gumbel", [("sgd", False), ("adamw", False), ("adamw", True)])
 def test_a_run_stopped_anywhere_resumes_to_the_same_bits(tmp_path, monkeypatch, optimiser, gumbel):
-    """Stops fall in the random steps, in acting, inside sweeps, between log lines and in evaluations."""
+    """Stops fall in the random steps, in acting, inside sweeps, between log lines and in
+    evaluations.
+    """
     settings = dict(optimiser=optimiser, eval_every=5, decoder=optimiser == "sgd", gumbel=gumbel)
     train.train(short(tmp_path, "whole", **settings))
     assert stopping_often(short(tmp_path, "pieces", **settings), monkeypatch) > 15
@@ -118,7 +140,9 @@ def test_evaluating_more_often_leaves_the_agent_alone_and_the_seed_does_not(tmp_
         train.train(short(tmp_path, name, **changes))
     plain, watched, other = (outcome(tmp_path / name) for name in ("plain", "watched", "other"))
     assert plain["learner"] == watched["learner"] != other["learner"]
-    assert [(line["update"], line["eval_max_frames"]) for line in watched["log"] if "eval_score" in line] == [
+    assert [
+        (line["update"], line["eval_max_frames"]) for line in watched["log"] if "eval_score" in line
+    ] == [
         (4, 400),
         (8, 400),
     ]
@@ -145,7 +169,9 @@ def test_tensorboard_mirrors_the_log_across_a_rewind(tmp_path):
         folder.result_file.unlink(missing_ok=True)
         train.train(short(tmp_path, "run", log_every=2, tensorboard=True))
     events = EventAccumulator(str(folder.path / "tensorboard")).Reload().Scalars("loss_tcsr")
-    assert [(e.step, e.value) for e in events] == [(line["update"], line["loss_tcsr"]) for line in folder.lines()]
+    assert [(e.step, e.value) for e in events] == [
+        (line["update"], line["loss_tcsr"]) for line in folder.lines()
+    ]
 
 
 @pytest.mark.parametrize("poisoned", ["weights", "targets"])
@@ -154,9 +180,11 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, monkey
 
     def poison(trainer):
         if trainer.update == 7:
-            (trainer.model.dynamics.mix[0].weight.data if poisoned == "weights" else trainer.replay.value).fill_(
-                torch.nan
-            )
+            (
+                trainer.model.dynamics.mix[0].weight.data
+                if poisoned == "weights"
+                else trainer.replay.value
+            ).fill_(torch.nan)
         learn(trainer)
         assert trainer.replay.priority.isfinite().all()
 
@@ -182,6 +210,8 @@ def test_the_time_left_allows_for_growing_sweeps_and_forgets_a_slow_start():
     cfg = config.preset("paper", sweep_batch=1000)
     timer = clock.Clock(cfg)
     for update in range(200, 1001, 200):
-        timer.seconds["sweeps"] = 500 + clock.work(cfg, update)["sweeps"]  # a second a slice, after compiling
+        timer.seconds["sweeps"] = (
+            500 + clock.work(cfg, update)["sweeps"]
+        )  # a second a slice, after compiling
         left = timer.left(update)
     assert left == pytest.approx(500 * 51.5 + 100 * 100, rel=0.01)

@@ -1,38 +1,39 @@
-"""XTRA's stages on the fake game Catch, which stands in for every game: data, labels, task weights and bad input."""
+"""XTRA's stages on the fake game Catch, which stands in for every game.
+
+Data, labels, task weights and bad input.
+"""
 
 import contextlib
 import dataclasses
 import gc
 import json
-import re
 import shutil
 import weakref
 from pathlib import Path
 from unittest import mock
 
-import cosines as cosine_benchmark
 import numpy as np
 import pytest
 import torch
+from hypothesis import strategies as st
+
+import eval as evaluation
+import mcts_kernel
+import train
 from checks import assert_same, contents, outcome, refusal, run
 from fakes import Catch, labelled, stopping_often, tiny, trainer_at
-from hypothesis import strategies as st
 from no_gpu import OnlyMeta
 from properties import given
-
-import clock
-import config
-import eval as evaluation
-import files
-import mcts_kernel
-import stages
-import train
-import xtra
-from dataset import Dataset
-from planner import snapshot
-from replay import Replay
-from run_folder import RunFolder
-from speed import Speed
+from tcsr_lib import config, xtra
+from tcsr_lib.agent import evaluate
+from tcsr_lib.planner import snapshot
+from tcsr_lib.replay import Replay
+from tcsr_lib.run import scoring, stages
+from tcsr_lib.store.dataset import Dataset
+from tcsr_lib.store.run_folder import RunFolder
+from tcsr_lib.system import files
+from tcsr_lib.system.speed import Speed
+from tcsr_lib.system.terminal import Deadline
 
 QUICK = dict(steps=120, updates=12, acting_every=2, target_every=4, checkpoint_every=3, log_every=2)
 FLAGS = ["--preset", "smoke", "--precision", "fp32", "--device", "cpu"]
@@ -50,20 +51,33 @@ def made(tmp_path_factory):
     """Every stage by its own command, as the docs give them."""
     home = tmp_path_factory.mktemp("stages")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("atari.AtariVectorEnv", Catch)
+        patch.setattr("tcsr_lib.envs.atari.AtariVectorEnv", Catch)
         patch.chdir(home)
         for game in "Pong", "Qbert":
             train.main(["--game", game, *FLAGS, "--out", f"runs/{game}"])
             evaluation.main([f"runs/{game}", "--collect", f"runs/{game}-data", "--device", "cpu"])
             train.main(["--offline", f"runs/{game}-data", *FLAGS, "--out", f"runs/{game}-teacher"])
         teachers = ["--teachers", "runs/Pong-teacher", "runs/Qbert-teacher"]
-        train.main(["--offline", "runs/Qbert-data", "runs/Pong-data", *teachers, *FLAGS, "--out", "runs/student"])
+        train.main(
+            [
+                "--offline",
+                "runs/Qbert-data",
+                "runs/Pong-data",
+                *teachers,
+                *FLAGS,
+                "--out",
+                "runs/student",
+            ]
+        )
     return home / "runs"
 
 
 @pytest.fixture
 def runs(made, tmp_path, monkeypatch):
-    """A copy of those folders, somewhere else and under another name: all that uses it tests a moved folder."""
+    """A copy of those folders, somewhere else and under another name.
+
+    All that uses it tests a moved folder.
+    """
     monkeypatch.chdir(tmp_path)
     return Path(shutil.copytree(made, "moved"))
 
@@ -73,7 +87,9 @@ def settings(stage, out="run", **changes):
     inputs = {
         "teacher": dict(game="", offline=data[:1]),
         "multigame": dict(game="", offline=data),
-        "student": dict(game="", offline=data, teachers=("moved/Pong-teacher", "moved/Qbert-teacher")),
+        "student": dict(
+            game="", offline=data, teachers=("moved/Pong-teacher", "moved/Qbert-teacher")
+        ),
         "xtra": dict(game="Alien", xtra=True, pretrained="moved/student"),
     }
     return stages.resolve(tiny(out=out, **QUICK | inputs[stage] | changes))
@@ -85,11 +101,18 @@ def settings(stage, out="run", **changes):
 def test_collected_data_reads_back_exactly(runs, emulate, monkeypatch):
     fake, played = labelled(lambda env, game: 7 + env, lambda env, game, t: (t % 3 - 1) * 5), []
     step = fake.step
-    monkeypatch.setattr(fake, "step", lambda self, buttons: played.append(buttons) or step(self, buttons))
+    monkeypatch.setattr(
+        fake, "step", lambda self, buttons: played.append(buttons) or step(self, buttons)
+    )
     emulate(fake)
-    evaluation.collect("moved/Pong", "data", dataset_steps=125)
+    xtra.collect("moved/Pong", "data", dataset_steps=125)
     data, ids = Dataset("data"), np.array([4, 0, 3])[np.array(played)].reshape(2, 20, 3)
-    assert (data.game, data.shards, data.shard_steps, data.legal.nonzero()[:, 0].tolist()) == ("Pong", 6, 20, LEGAL)
+    assert (data.game, data.shards, data.shard_steps, data.legal.nonzero()[:, 0].tolist()) == (
+        "Pong",
+        6,
+        20,
+        LEGAL,
+    )
     for shard in range(6):
         arrays, env = data.read(shard), shard % 3
         times = [divmod(i, 7 + env) for i in range(20)]
@@ -105,8 +128,8 @@ def test_each_snapshot_plays_its_share(runs):
         weights = files.read_tensors(RunFolder("moved/Pong").snapshot_file(update))
         weights["prediction.policy.1.2.bias"][button] = 50
         files.write_tensors(RunFolder("moved/Pong").snapshot_file(update), weights)
-    evaluation.collect("moved/Pong", "data", noise_share=0, simulations=20)
-    favourites = [Dataset("data").read(shard)["action"].mode().values.item() for shard in range(6)]
+    xtra.collect("moved/Pong", "data", noise_share=0, simulations=20)
+    favourites = [Dataset("data").read(shard).action.mode().values.item() for shard in range(6)]
     assert favourites == [4, 4, 4, 3, 3, 3]
 
 
@@ -120,18 +143,25 @@ def test_an_interrupted_collection_carries_on_to_the_same_bytes(runs, monkeypatc
 
     monkeypatch.setattr(files, "write_arrays", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        evaluation.collect("moved/Pong", "data")
+        xtra.collect("moved/Pong", "data")
     assert "unfinished" in refusal(train.main, ["--offline", "data", *FLAGS], ".")
     monkeypatch.setattr(files, "write_arrays", write)
-    evaluation.collect("moved/Pong", "data")
+    xtra.collect("moved/Pong", "data")
     assert Dataset("data").checksums == Dataset("moved/Pong-data").checksums
 
 
 # Windows onto the data.
 
 
-@given(shards=st.integers(1, 800), held=st.integers(1, 40), updates=st.integers(1, 3000), passes=st.integers(1, 4))
-def test_shards_pass_through_a_window_no_faster_than_it_can_hold_them(shards, held, updates, passes):
+@given(
+    shards=st.integers(1, 800),
+    held=st.integers(1, 40),
+    updates=st.integers(1, 3000),
+    passes=st.integers(1, 4),
+)
+def test_shards_pass_through_a_window_no_faster_than_it_can_hold_them(
+    shards, held, updates, passes
+):
     cfg = tiny(updates=updates, target_every=100, window_steps=10 * held, dataset_passes=passes)
     data = type("Data", (), {"shards": shards, "shard_steps": 10})
     due = [xtra.shards_due(cfg, data, update) for update in range(0, updates, 100)]
@@ -149,7 +179,9 @@ def test_every_shard_is_sampled_from_a_window_of_fixed_size(runs, monkeypatch):
 
     monkeypatch.setattr(Dataset, "read", marked)
     trainer = trainer_at(0, settings("teacher", window_steps=80, dataset_passes=1))
-    trainer.learner.register_forward_pre_hook(lambda _, x: seen.update(map(tuple, x[0]["frames"][:, :, 0, 0].tolist())))
+    trainer.learner.register_forward_pre_hook(
+        lambda _, x: seen.update(map(tuple, x[0].frames[:, :, 0, 0].tolist()))
+    )
     while trainer.update < 12:
         trainer.advance()
     assert seen == {(shard,) * 9 for shard in range(6)}  # and no sample straddles two
@@ -158,57 +190,62 @@ def test_every_shard_is_sampled_from_a_window_of_fixed_size(runs, monkeypatch):
 
 def test_offline_returns_never_shorten_with_age(runs, emulate):
     emulate(labelled(lambda *_: 1000))
-    evaluation.collect("moved/Pong", "data", max_frames=4000)
-    replay = trainer_at(1, settings("teacher", offline=("data",), discount=1.0, td_steps=5)).replays[0]
+    xtra.collect("moved/Pong", "data", max_frames=4000)
+    replay = trainer_at(
+        1, settings("teacher", offline=("data",), discount=1.0, td_steps=5)
+    ).replays[0]
     replay.value[:] = 0
-    assert replay.batch(torch.tensor([0, 34, 37, 40, 80]))["value"][0].tolist() == [5, 5, 2, 5, 5]
+    assert replay.batch(torch.tensor([0, 34, 37, 40, 80])).value[0].tolist() == [5, 5, 2, 5, 5]
 
 
 # Stages 2 and 3.
 
 
-@pytest.mark.parametrize("stage, games", [("teacher", "Pong"), ("multigame", "Pong+Qbert"), ("student", "Pong+Qbert")])
+@pytest.mark.parametrize(
+    "stage, games", [("teacher", "Pong"), ("multigame", "Pong+Qbert"), ("student", "Pong+Qbert")]
+)
 def test_an_offline_stage_plays_nothing_until_it_is_scored(runs, stage, games):
     result = train.train(settings(stage, eval_every=6))
     assert (result["method"], result["game"], result["env_steps"]) == (stage, games, 0)
-    assert len(result["scores"]) == 2 * len(games.split("+")) and list(result.get("means", ["Pong"])) == games.split(
-        "+"
-    )
+    assert len(result["scores"]) == 2 * len(games.split("+")) and list(
+        result.get("means", ["Pong"])
+    ) == games.split("+")
     sweeps = RunFolder("run").checkpoint()["seconds"]["sweeps"]
     assert (sweeps == 0) == (stage == "student")
 
 
 @pytest.mark.parametrize("stage", ["teacher", "multigame", "student", "xtra"])
-def test_offline_policy_targets_that_are_not_reanalysed_are_what_was_played_or_else_the_teachers(runs, stage):
+def test_offline_policy_targets_that_are_not_reanalysed_are_what_was_played_or_else_the_teachers(
+    runs, stage
+):
     cfg = settings(stage, reanalysed_share=0.0)
-    xtra.label(cfg, Speed(), bool)
+    xtra.label(cfg, Speed(), Deadline(0))
     replay = trainer_at(9, cfg).replays[-1]  # by then, shards have been swapped and swept
     played = torch.eye(18)[replay.action]
     assert not torch.equal(played[:-1], replay.policy[:-1])
     expected = replay.policy if stage in ("student", "xtra") else played
-    assert_same(replay.batch(torch.arange(replay.size))["policy"][0], expected[: replay.size])
+    assert_same(replay.batch(torch.arange(replay.size)).policy[0], expected[: replay.size])
 
 
 @pytest.mark.parametrize("stage", ["teacher", "multigame", "student", "xtra"])
 def test_imitation_changes_only_the_stages_that_search_offline_data_themselves(runs, stage):
     def weights(imitation):
         cfg = settings(stage, imitation=imitation)
-        xtra.label(cfg, Speed(), bool)
+        xtra.label(cfg, Speed(), Deadline(0))
         return torch.cat([weight.flatten() for weight in trainer_at(3, cfg).model.parameters()])
 
     assert torch.equal(weights(0.0), weights(0.5)) == (stage in ("student", "xtra"))
 
 
 @pytest.mark.parametrize(
-    "stage, counts", [("teacher", [16]), ("multigame", [8, 8]), ("student", [16, 16]), ("xtra", [16, 8, 8])]
+    "stage, counts",
+    [("teacher", [16]), ("multigame", [8, 8]), ("student", [16, 16]), ("xtra", [16, 8, 8])],
 )
-def test_whole_batches_enlarge_only_the_students_updates_and_their_forecast(runs, stage, counts):
-    shared, whole = settings(stage), settings(stage, whole_batches=True)
-    xtra.label(whole, Speed(), bool)
+def test_whole_batches_enlarge_only_the_students_updates(runs, stage, counts):
+    whole = settings(stage, whole_batches=True)
+    xtra.label(whole, Speed(), Deadline(0))
     trainer = trainer_at(1, whole)
-    assert trainer.counts == counts and len(trainer.sample()["weight"]) == sum(counts)
-    growth = stages.Stage(whole).work()["learning"] / stages.Stage(shared).work()["learning"]
-    assert growth == sum(counts) / sum(trainer_at(0, shared).counts)
+    assert trainer.counts == counts and len(trainer.sample().weight) == sum(counts)
 
 
 def test_a_window_that_cannot_fill_a_students_whole_batch_is_refused(runs):
@@ -218,24 +255,35 @@ def test_a_window_that_cannot_fill_a_students_whole_batch_is_refused(runs):
 
 
 def test_the_students_outputs_move_to_its_teachers(runs, emulate):
-    """One teacher always goes left and expects 3, and the other goes right and expects -3. Only pixels tell which."""
+    """One teacher always goes left and expects 3, and the other goes right and expects -3.
+
+    Only pixels tell which.
+    """
     for game, action, bin, brightness in ("Pong", 4, 1, 1), ("Qbert", 3, -1, 0):
         folder = RunFolder(f"moved/{game}-teacher")
         checkpoint, cfg = folder.checkpoint(), folder.config()
         checkpoint["learner"]["model.prediction.policy.1.2.bias"][action] = 50
-        checkpoint["learner"]["model.prediction.value.1.2.bias"][cfg.support + bin * cfg.resolution] = 50
+        checkpoint["learner"]["model.prediction.value.1.2.bias"][
+            cfg.support + bin * cfg.resolution
+        ] = 50
         files.write_tensors(folder.checkpoint_file, checkpoint)
         fake = labelled(lambda *_: 1000, lambda *_: 0)
         fake.draw = lambda self, env, screen, level=200 * brightness: screen.fill(level)
         emulate(fake)
-        evaluation.collect(f"moved/{game}", game)
-    cfg = settings("student", offline=("Pong", "Qbert"), updates=80, learning_rate=0.02, td_steps=1, unroll=1)
-    xtra.label(cfg, Speed(), bool)
+        xtra.collect(f"moved/{game}", game)
+    cfg = settings(
+        "student", offline=("Pong", "Qbert"), updates=80, learning_rate=0.02, td_steps=1, unroll=1
+    )
+    xtra.label(cfg, Speed(), Deadline(0))
     trainer = trainer_at(80, cfg)
     for replay, action, value in zip(trainer.replays, (4, 3), (3, -3), strict=True):
         _, _, estimate, logits = trainer.model.eval().observe(replay.observations(0, 1))
-        assert logits.softmax(1)[0, action].item() == pytest.approx(replay.policy[:-1, action].mean().item(), abs=0.1)
-        assert logits.argmax() == action and estimate.item() == pytest.approx(cfg.discount * value, abs=0.5)
+        assert logits.softmax(1)[0, action].item() == pytest.approx(
+            replay.policy[:-1, action].mean().item(), abs=0.1
+        )
+        assert logits.argmax() == action and estimate.item() == pytest.approx(
+            cfg.discount * value, abs=0.5
+        )
 
 
 # Stage 4.
@@ -252,7 +300,10 @@ def test_the_students_outputs_move_to_its_teachers(runs, emulate):
 def test_what_fine_tuning_loads(runs, load, parts):
     trainer = trainer_at(0, settings("xtra", load=load, tcsr=True))
     student = RunFolder("moved/student").checkpoint()["learner"]
-    same = {name: torch.equal(trainer.learner.state_dict()[name], weight) for name, weight in student.items()}
+    same = {
+        name: torch.equal(trainer.learner.state_dict()[name], weight)
+        for name, weight in student.items()
+    }
     assert {name.split(".")[1] for name in same if same[name]} == parts
     assert all(same[name] for name in same if name.split(".")[1] in parts)
     assert trainer.learner.change is not None and not trainer.optimisers[0].state
@@ -269,8 +320,12 @@ def test_fine_tuning_tries_an_action_that_the_student_never_takes(runs, gumbel):
     cfg = settings("xtra", gumbel=gumbel, simulations=16)
 
     loaded = trainer_at(0, cfg).learner.state_dict()
-    fresh = [name for name, weight in student["learner"].items() if not torch.equal(loaded[name], weight)]
-    assert fresh == ["model.prediction.policy.1.2.weight", "model.prediction.policy.1.2.bias"] * gumbel
+    fresh = [
+        name for name, weight in student["learner"].items() if not torch.equal(loaded[name], weight)
+    ]
+    assert (
+        fresh == ["model.prediction.policy.1.2.weight", "model.prediction.policy.1.2.bias"] * gumbel
+    )
     replay = trainer_at(9, cfg).replay
     assert (replay.action[: replay.size] == LEGAL[-1]).float().mean() > 0.04
 
@@ -283,7 +338,9 @@ def test_fine_tuning_searches_from_its_first_step_and_never_reanalyses_sources(r
         shard = window.order[(window.loaded - 1) % 6]
         labels = files.read_arrays(RunFolder("moved/student").label_file(window.data.game, shard))
         start = (window.loaded - 1) % window.slots * 40
-        assert_same({name: getattr(window.replay, name)[start : start + 40] for name in labels}, labels)
+        assert_same(
+            {name: getattr(window.replay, name)[start : start + 40] for name in labels}, labels
+        )
 
 
 def test_without_mixing_the_data_is_not_needed(runs):
@@ -300,37 +357,35 @@ def test_illegal_actions_are_never_searched_or_played(runs, monkeypatch, stage):
 
     def spy(*args, legal, **options):
         tree = search(*args, legal=legal, **options)
-        tried.setdefault(tuple(legal[0].nonzero()[:, 0].tolist()), set()).update(tree.action[1:].flatten().tolist())
+        tried.setdefault(tuple(legal[0].nonzero()[:, 0].tolist()), set()).update(
+            tree.action[1:].flatten().tolist()
+        )
         return tree
 
     monkeypatch.setattr(mcts_kernel, "search", spy)
     train.train(settings(stage))
-    assert tried == {(0, 3, 4): {0, 3, 4}} | ({} if stage == "xtra" else {(0, 3, 4, 9): {0, 3, 4, 9}})
-    assert stage != "xtra" or set(RunFolder("run").checkpoint()["replay"]["action"].tolist()) == set(LEGAL)
+    assert tried == {(0, 3, 4): {0, 3, 4}} | (
+        {} if stage == "xtra" else {(0, 3, 4, 9): {0, 3, 4, 9}}
+    )
+    assert stage != "xtra" or set(
+        RunFolder("run").checkpoint()["replay"]["action"].tolist()
+    ) == set(LEGAL)
 
 
 def test_the_papers_measurements():
     cfg = config.preset("paper")
     measured = [update for update in range(20_000) if cfg.measurement_at(update)[0]]
-    assert measured == [*range(10_000, 10_500), *range(15_000, 15_500)] and cfg.measurement_at(15_499) == (500, 500)
+    assert measured == [*range(10_000, 10_500), *range(15_000, 15_500)] and cfg.measurement_at(
+        15_499
+    ) == (500, 500)
     assert cfg.snapshot_updates == list(range(10_000, 120_001, 10_000))
-
-
-def test_the_benchmarks_control_is_the_target_game_against_itself(runs, monkeypatch, capsys):
-    train.train(settings("xtra", shift=0, reanalysed_share=1.0))
-    before = contents(Path("run"))
-    monkeypatch.setattr("sys.argv", ["cosines.py", "run", "--batch-sizes", "120", "--draws", "2"])
-    capsys.readouterr()
-    cosine_benchmark.main()
-    rows = dict(re.findall(r"^(\w.*, \d+) +120 +(\S+)", capsys.readouterr().out, re.MULTILINE))
-    assert float(rows.pop("Alien itself, 120")) > 0.995  # both are the whole replay, and differ only in brightness
-    assert list(rows) == ["Pong, 60", "Qbert, 60", "Alien itself, 60"] and max(map(float, rows.values())) < 0.995
-    assert contents(Path("run")) == before
 
 
 def test_eta_is_the_share_of_cosines_above_a_tenth_and_changes_when_a_measurement_ends(runs):
     sources = xtra.Sources(settings("xtra", updates=960))  # 4 updates of every 40, from 80
-    for update, cosines in zip(range(80, 84), [[0.2, 0.09], [0.11, -1], [0.9, 0.5], [0, 0]], strict=True):
+    for update, cosines in zip(
+        range(80, 84), [[0.2, 0.09], [0.11, -1], [0.9, 0.5], [0, 0]], strict=True
+    ):
         assert sources.figures()["eta_Pong"] == 1
         sources.weigh(update, torch.tensor(cosines))
     expected = {"eta_Pong": 0.75, "cosine_Pong": 0.3025, "eta_Qbert": 0.25, "cosine_Qbert": -0.1025}
@@ -338,11 +393,16 @@ def test_eta_is_the_share_of_cosines_above_a_tenth_and_changes_when_a_measuremen
 
 
 def test_an_aligned_source_ends_at_one_an_opposed_one_at_zero_and_zero_can_recover(runs):
-    cfg = settings("xtra", updates=240, consistency_weight=0, value_weight=0, unroll=1, learning_rate=1e-4)
+    cfg = settings(
+        "xtra", updates=240, consistency_weight=0, value_weight=0, unroll=1, learning_rate=1e-4
+    )
     trainer = trainer_at(19, cfg)
 
     def teach(until, *policies):
-        """Each game's policy target is a blend of two actions: the model's own policy, pushed one way or the other."""
+        """Each game's policy target is a blend of two actions.
+
+        The model's own policy, pushed one way or the other.
+        """
         trainer.model.prediction.policy[-1][-1].bias.data[[3, 4]] = 10
         while trainer.update < until:
             for replay, share in zip(trainer.replays, policies, strict=True):
@@ -352,14 +412,19 @@ def test_an_aligned_source_ends_at_one_an_opposed_one_at_zero_and_zero_can_recov
             trainer.learn()
         return [replay.task_weight.item() for replay in trainer.replays]
 
-    trainer.model.prefix.head[-1][-1].bias.data[cfg.support] = 50  # leaves the policy's gradient alone
+    trainer.model.prefix.head[-1][-1].bias.data[cfg.support] = (
+        50  # leaves the policy's gradient alone
+    )
     assert teach(22, 1, 1, 0) == [1, 1, 0]
     assert teach(32, 1, 0, 1) == [1, 0, 1]
 
 
 def test_a_source_counts_in_proportion_to_its_weight(runs):
     def gradient(eta):
-        trainer, taken = trainer_at(1, settings("xtra", task_weights=False, max_gradient_norm=1e6)), []
+        trainer, taken = (
+            trainer_at(1, settings("xtra", task_weights=False, max_gradient_norm=1e6)),
+            [],
+        )
         trainer.replays[1].task_weight.fill_(eta)
         weight = trainer.model.dynamics.mix[0].weight
         weight.register_hook(taken.append)
@@ -373,17 +438,24 @@ def test_a_source_counts_in_proportion_to_its_weight(runs):
 
 def test_measuring_changes_no_update(runs, monkeypatch):
     measured = []
-    monkeypatch.setattr(xtra.Sources, "weigh", lambda self, update, cosines: measured.append(cosines))
-    with_it, without = (trainer_at(6, settings("xtra", task_weights=on, tcsr=True)) for on in (True, False))
+    monkeypatch.setattr(
+        xtra.Sources, "weigh", lambda self, update, cosines: measured.append(cosines)
+    )
+    with_it, without = (
+        trainer_at(6, settings("xtra", task_weights=on, tcsr=True)) for on in (True, False)
+    )
     assert len(measured) == 4 and all(0 < cosines.abs().min() < 1 for cosines in measured)
     assert_same(with_it.learner.state_dict(), without.learner.state_dict())
-    assert_same([replay.priority for replay in with_it.replays], [replay.priority for replay in without.replays])
+    assert_same(
+        [replay.priority for replay in with_it.replays],
+        [replay.priority for replay in without.replays],
+    )
 
 
 def test_a_fine_tuning_update_reads_nothing_back(runs, monkeypatch):
     cfg = settings("xtra", tcsr=True, decoder=True)
     object.__setattr__(cfg, "device", "meta")
-    monkeypatch.setattr(xtra, "load_student", lambda cfg, learner: None)
+    monkeypatch.setattr(xtra, "inherit", lambda *_: None)
     trainer = trainer_at(0, cfg, Speed(channels_last=True, folded=True))
     trainer.optimisers.pop()  # Adam counts its steps on the host, unless it is on a real GPU
     trainer.optimisers[0] = torch.optim.SGD(trainer.learner.parameters(), 0.1, foreach=False)
@@ -393,16 +465,24 @@ def test_a_fine_tuning_update_reads_nothing_back(runs, monkeypatch):
 
 @pytest.fixture
 def measuring_once(monkeypatch):
-    """Late enough for the update to have been captured, and early enough for it to be captured again."""
-    monkeypatch.setattr(config.Config, "measurement_at", lambda self, update: ({5: 1, 6: 2}.get(update, 0), 2))
+    """Late enough for the update to have been captured, and early enough for it to be captured
+    again.
+    """
+    monkeypatch.setattr(
+        config.Config, "measurement_at", lambda self, update: ({5: 1, 6: 2}.get(update, 0), 2)
+    )
 
 
-def test_the_update_holds_no_graph_while_task_weights_are_measured(runs, measuring_once, monkeypatch):
+def test_the_update_holds_no_graph_while_task_weights_are_measured(
+    runs, measuring_once, monkeypatch
+):
     for name in "Stream", "CUDAGraph", "stream", "graph", "synchronize":
         monkeypatch.setattr(torch.cuda, name, lambda *args, **kwargs: mock.MagicMock())
     trainer, held, cosines = trainer_at(0, settings("xtra"), Speed()), [], xtra.gradient_cosines
-    update = trainer.fast_update = Speed(captured=True).capture(trainer.gradient_step)
-    monkeypatch.setattr(xtra, "gradient_cosines", lambda *a: held.append(update.graph.replay.called) or cosines(*a))
+    update = trainer.fast_gradient_step = Speed(captured=True).capture(trainer.gradient_step)
+    monkeypatch.setattr(
+        xtra, "gradient_cosines", lambda *a: held.append(update.graph.replay.called) or cosines(*a)
+    )
     replayed = []
     while trainer.update < 12:
         if trainer.advance() and update.graph.replay.called:
@@ -413,10 +493,16 @@ def test_the_update_holds_no_graph_while_task_weights_are_measured(runs, measuri
 
 @pytest.mark.gpu
 def test_captured_fine_tuning_sees_new_shards_and_task_weights(runs, measuring_once):
-    cfg, eager = settings("xtra", device="cuda", tcsr=True), Speed(True, folded=True, fused=True, kernel=True)
+    cfg, eager = (
+        settings("xtra", device="cuda", tcsr=True),
+        Speed(True, folded=True, fused=True, kernel=True),
+    )
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-        captured, plain = (trainer_at(12, cfg, speed) for speed in (dataclasses.replace(eager, captured=True), eager))
-    assert captured.fast_update.calls > captured.fast_update.WARM_UP
+        captured, plain = (
+            trainer_at(12, cfg, speed)
+            for speed in (dataclasses.replace(eager, captured=True), eager)
+        )
+    assert captured.fast_gradient_step.calls > captured.fast_gradient_step.WARM_UP
     torch.testing.assert_close(captured.figures, plain.figures, rtol=1e-3, atol=1e-3)
 
 
@@ -444,19 +530,34 @@ def test_table_5():
     assert len(sources("Hero")) == 8 and set(sources("Hero")) - set(sources("Pooyan")) == {"Pooyan"}
 
 
-@pytest.mark.parametrize("typed", [("Pong", "MsPacman"), ("ms_pacman,", "pong"), ("ALE/Pong-v5,Ms. Pac-Man",)])
+@pytest.mark.parametrize(
+    "typed", [("Pong", "MsPacman"), ("ms_pacman,", "pong"), ("ALE/Pong-v5,Ms. Pac-Man",)]
+)
 def test_sources_can_be_written_many_ways(typed):
     assert stages.resolve(tiny(xtra=True, sources=typed)).sources == ("MsPacman", "Pong")
 
 
 def test_the_chain_can_be_sliced_and_its_stages_are_shared(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    command = ["--game", "Alien", "--xtra", *FLAGS, "--updates", "6", "--unroll", "1", "--steps", "40"]
+    command = [
+        "--game",
+        "Alien",
+        "--xtra",
+        *FLAGS,
+        "--updates",
+        "6",
+        "--unroll",
+        "1",
+        "--steps",
+        "40",
+    ]
     train.main([*command, "--sources", "Pong", "Qbert", "--out", "whole/run"])
     assert capsys.readouterr().out.split("\nPreset")[0].count("\n") == 8
     slices = 0
     while not RunFolder("sliced/run").result():
-        train.main([*command, "--sources", "qbert", "pong", "--out", "sliced/run", "--time-limit", "0.3"])
+        train.main(
+            [*command, "--sources", "qbert", "pong", "--out", "sliced/run", "--time-limit", "0.3"]
+        )
         slices += 1
     assert slices > 1 and outcome("sliced/run") == outcome("whole/run")
 
@@ -464,33 +565,29 @@ def test_the_chain_can_be_sliced_and_its_stages_are_shared(tmp_path, monkeypatch
     for stage in Path("moved").glob("*-source-*"):
         shutil.rmtree(stage)
     before = contents("moved")
-    train.main([*command, "--sources", "Pong", "Qbert", "--tcsr", "--seed", "1", "--out", "moved/second"])
-    assert {path: content for path, content in contents("moved").items() if "second" not in path.parts} == before
+    train.main(
+        [*command, "--sources", "Pong", "Qbert", "--tcsr", "--seed", "1", "--out", "moved/second"]
+    )
+    assert {
+        path: content for path, content in contents("moved").items() if "second" not in path.parts
+    } == before
     assert RunFolder("moved/second").result()["method"] == "xtra+tcsr"
 
 
-CHAIN = ["--game", "Alien", "--xtra", "--sources", "Pong", *FLAGS, "--updates", "4", "--unroll", "1", "--steps", "40"]
-
-
-@pytest.mark.slow
-def test_the_chain_forecasts_its_time_and_disk_space_during_its_first_stage(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def begin(self, phase, seed):  # each piece of work takes a minute
-        self.clock.seconds[phase] += 60
-
-    monkeypatch.setattr(train.Trainer, "begin", begin)
-    monkeypatch.setattr(clock.Clock, "enter", lambda *_: None)
-    sizes = "--updates 60 --snapshots 20 --steps 400 --dataset-steps 600 --sweep-batch 10 --no-task-weights"
-    train.main([*CHAIN, *sizes.split()])
-    first_stage = capsys.readouterr().out.split("Trained for")[0]
-    ((megabytes, minutes),) = re.findall(r"need about (\d+) MB of disk and (\d+) minutes", first_stage.replace(",", ""))
-    spent = sum(RunFolder(path.parent).result()["seconds"] for path in Path("runs").glob("*/result.json"))
-    (source,) = Path("runs").glob("*-source-*")
-    spent -= next(line["seconds"] for line in RunFolder(source).lines() if line["update"] > 4)  # at the second sweep
-    collecting, labelling, second_half_of_batches = 600 / 3, 600 / 10, 60
-    assert int(minutes) == pytest.approx(spent / 60 + collecting + labelling + second_half_of_batches, rel=0.03)
-    assert int(megabytes) == pytest.approx(sum(len(x or "") for x in contents("runs").values()) / 1e6, rel=0.25)
+CHAIN = [
+    "--game",
+    "Alien",
+    "--xtra",
+    "--sources",
+    "Pong",
+    *FLAGS,
+    "--updates",
+    "4",
+    "--unroll",
+    "1",
+    "--steps",
+    "40",
+]
 
 
 @pytest.mark.parametrize(
@@ -498,14 +595,16 @@ def test_the_chain_forecasts_its_time_and_disk_space_during_its_first_stage(tmp_
 )
 def test_a_stage_says_if_it_is_no_better_than_random_play(stage, lead, warned, monkeypatch, capsys):
     cfg = tiny(game="Qbert", as_source=stage)
-    chance = evaluation.evaluate(cfg, Speed(), None, cfg.eval_max_frames)
+    chance = evaluate(cfg, Speed(), None, cfg.eval_max_frames)
     played = chance._replace(scores=[score + lead for score in chance.scores])
-    monkeypatch.setattr(evaluation, "evaluate_all", lambda *_: {"Qbert": played})
-    evaluation.score(cfg, Speed(), None)
+    monkeypatch.setattr(scoring, "evaluate", lambda _, __, model, cap: played if model else chance)
+    scoring.final_scores(cfg, Speed(), "a model")
     assert ("no better than random at Qbert" in capsys.readouterr().err) == warned
 
 
-def test_a_new_seed_fine_tunes_after_the_teachers_are_deleted_and_the_runs_renamed(tmp_path, monkeypatch):
+def test_a_new_seed_fine_tunes_after_the_teachers_are_deleted_and_the_runs_renamed(
+    tmp_path, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
     train.main(CHAIN)
     shutil.copytree("runs", "renamed", ignore=shutil.ignore_patterns("*-teacher-*", "*-source-*"))
@@ -526,14 +625,20 @@ def test_the_chain_can_end_in_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     train.main([*CHAIN, "--out", "."])
-    assert RunFolder(".").result()["method"] == "xtra" and list(tmp_path.glob("Pong-student-*/result.json"))
+    assert RunFolder(".").result()["method"] == "xtra" and list(
+        tmp_path.glob("Pong-student-*/result.json")
+    )
 
 
 @pytest.mark.parametrize(
     "arguments, deleted",
     [
         ("--offline moved/Pong-data --out moved/Pong-teacher", "Pong-data"),
-        ("--offline moved/Qbert-data moved/Pong-data --teachers moved/Qbert-teacher moved/Pong-teacher", "*-teacher"),
+        (
+            "--offline moved/Qbert-data moved/Pong-data"
+            " --teachers moved/Qbert-teacher moved/Pong-teacher",
+            "*-teacher",
+        ),
         ("--game Alien --xtra --pretrained moved/student", "student"),
     ],
 )
@@ -547,26 +652,51 @@ def test_a_finished_command_needs_its_inputs_no_longer(runs, capsys, arguments, 
     assert "--unroll is 5 there" in refusal(train.main, [*command, "--unroll", 1], ".")
 
 
-def test_a_stage_that_another_command_has_is_passed_over_and_then_waited_for(tmp_path, monkeypatch, capsys):
+def test_a_stage_that_another_command_has_is_passed_over_and_then_waited_for(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     with contextlib.ExitStack() as other:
         other.enter_context(RunFolder("runs/Pong-source-smoke-s0").lock())
 
         def wait(_):
-            assert RunFolder("runs/Qbert-teacher-smoke-s0").result() and not Path("runs/Pong-dataset-smoke-s0").exists()
+            assert (
+                RunFolder("runs/Qbert-teacher-smoke-s0").result()
+                and not Path("runs/Pong-dataset-smoke-s0").exists()
+            )
             other.close()
 
         monkeypatch.setattr(stages.time, "sleep", wait)
         smoke = config.PRESETS["smoke"] | dict(steps=40, updates=4, unroll=1)
         monkeypatch.setitem(config.PRESETS, "smoke", smoke)
-        train.main(["--game", "Alien", "--xtra", "--sources", "Pong", "Qbert", "--preset", "smoke", "--device", "cpu"])
-    assert capsys.readouterr().out.count("Waiting for another command to finish runs/Pong-source-smoke-s0.") == 1
+        train.main(
+            [
+                "--game",
+                "Alien",
+                "--xtra",
+                "--sources",
+                "Pong",
+                "Qbert",
+                "--preset",
+                "smoke",
+                "--device",
+                "cpu",
+            ]
+        )
+    assert (
+        capsys.readouterr().out.count(
+            "Waiting for another command to finish runs/Pong-source-smoke-s0."
+        )
+        == 1
+    )
     assert RunFolder("runs/Alien-xtra-smoke-s0").result()
 
 
 def test_no_stage_begins_with_an_earlier_ones_replay_in_memory(tmp_path, monkeypatch, request):
     replays, left_over, make = weakref.WeakSet(), [], Replay.__init__
-    monkeypatch.setattr(Replay, "__init__", lambda self, *args: replays.add(self) or make(self, *args))
+    monkeypatch.setattr(
+        Replay, "__init__", lambda self, *args: replays.add(self) or make(self, *args)
+    )
     for owner, name in (stages, "check_inputs"), (xtra, "collect"):
 
         def begin(*args, original=getattr(owner, name), **options):  # noqa: B008
@@ -576,18 +706,31 @@ def test_no_stage_begins_with_an_earlier_ones_replay_in_memory(tmp_path, monkeyp
         monkeypatch.setattr(owner, name, begin)
     gc.disable()  # or it might come by in time
     request.addfinalizer(gc.enable)
-    train.main(["--game", "Alien", "--xtra", "--sources", "Pong", *FLAGS, "--out", str(tmp_path / "run")])
+    train.main(
+        ["--game", "Alien", "--xtra", "--sources", "Pong", *FLAGS, "--out", str(tmp_path / "run")]
+    )
     assert left_over == [0] * 5
 
 
 def test_stages_with_other_settings_get_other_folders(tmp_path):
     def folders(**changes):
-        cfg = stages.resolve(tiny(xtra=True, sources=("Pong",), out=str(tmp_path / "run"), **changes))
+        cfg = stages.resolve(
+            tiny(xtra=True, sources=("Pong",), out=str(tmp_path / "run"), **changes)
+        )
         return [Path(stage.cfg.out).name for stage in stages.plan(cfg)[:-1]]
 
     usual = [f"Pong-{kind}-smoke-s0" for kind in ("source", "dataset", "teacher", "student")]
-    assert folders() == folders(seed=3, tcsr=True, load="dynamics", decoder=True, time_limit=5) == usual
-    assert [a == b for a, b in zip(folders(dataset_steps=300), usual, strict=True)] == [True, False, False, False]
+    assert (
+        folders()
+        == folders(seed=3, tcsr=True, load="dynamics", decoder=True, time_limit=5)
+        == usual
+    )
+    assert [a == b for a, b in zip(folders(dataset_steps=300), usual, strict=True)] == [
+        True,
+        False,
+        False,
+        False,
+    ]
     assert not set(folders(updates=50)) & set(usual)
 
 
@@ -607,12 +750,34 @@ def test_the_whole_chain_and_the_multi_game_baseline_on_the_real_emulator(tmp_pa
         "--dataset-steps",
         "120",
     ]
-    run("--game", "Assault", "--xtra", "--tcsr", "--sources", "Phoenix", "Pooyan", *flags, cwd=tmp_path)
+    run(
+        "--game",
+        "Assault",
+        "--xtra",
+        "--tcsr",
+        "--sources",
+        "Phoenix",
+        "Pooyan",
+        *flags,
+        cwd=tmp_path,
+    )
     run("--offline", *tmp_path.glob("runs/*-dataset-*"), *flags, cwd=tmp_path)
-    methods = sorted(json.loads(file.read_text())["method"] for file in tmp_path.glob("runs/*/result.json"))
-    assert methods == ["multigame", "source", "source", "student", "teacher", "teacher", "xtra+tcsr"]
+    methods = sorted(
+        json.loads(file.read_text())["method"] for file in tmp_path.glob("runs/*/result.json")
+    )
+    assert methods == [
+        "multigame",
+        "source",
+        "source",
+        "student",
+        "teacher",
+        "teacher",
+        "xtra+tcsr",
+    ]
     last = RunFolder(tmp_path / "runs/Assault-xtra+tcsr-smoke-s0").lines()[-1]
-    assert 0 <= last["eta_Phoenix"] <= 1 and -1 < last["cosine_Pooyan"] < 1 and last["loss_tcsr"] < 0
+    assert (
+        0 <= last["eta_Phoenix"] <= 1 and -1 < last["cosine_Pooyan"] < 1 and last["loss_tcsr"] < 0
+    )
 
 
 # Bad input.
@@ -628,7 +793,7 @@ def edited(path, **changes):
 
 def recollected():
     shutil.rmtree("moved/Pong-data")
-    evaluation.collect("moved/Pong", "moved/Pong-data", dataset_steps=300)
+    xtra.collect("moved/Pong", "moved/Pong-data", dataset_steps=300)
 
 
 TUNE, TEACH = "--game Alien --xtra --pretrained moved/student", "--offline moved/Pong-data"
@@ -663,11 +828,23 @@ TUNE, TEACH = "--game Alien --xtra --pretrained moved/student", "--offline moved
         (TEACH, cut_off("moved/Pong-data/shard-3.npz"), "shard-3.npz is damaged"),
         (TEACH, Path("moved/Pong-data/shard-3.npz").unlink, "shard-3.npz is missing"),
         (TEACH, cut_off("moved/Pong-data/dataset.json"), "dataset.json is damaged"),
-        (TEACH, edited("moved/Pong-data/dataset.json", format=2), "has format 2, and this version reads up to 1"),
+        (
+            TEACH,
+            edited("moved/Pong-data/dataset.json", format=2),
+            "has format 2, and this version reads up to 1",
+        ),
         ("--offline moved/Pong", None, "moved/Pong is not a dataset"),
-        (TEACH + " --teachers moved/Qbert-teacher", None, "the teachers play Qbert, but the datasets are of Pong"),
+        (
+            TEACH + " --teachers moved/Qbert-teacher",
+            None,
+            "the teachers play Qbert, but the datasets are of Pong",
+        ),
         (TEACH + " --teachers moved/Pong", None, "moved/Pong was not trained on the data"),
-        (TEACH + " --teachers moved/Pong-teacher", recollected, "moved/Pong-teacher was not trained on the data"),
+        (
+            TEACH + " --teachers moved/Pong-teacher",
+            recollected,
+            "moved/Pong-teacher was not trained on the data",
+        ),
         (TEACH + " --teachers moved/Pong-teacher --discount 0.5", None, "--discount is"),
         ("--game Pong --teachers moved/Pong-teacher", None, "only for use with --offline"),
     ],

@@ -1,0 +1,524 @@
+"""Every setting, the presets, and the schedules that follow from them."""
+
+import dataclasses
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+
+from tcsr import Architecture, Objective
+
+VERSION = "0.3.0"
+MOST = 10_000_000  # steps or updates
+Names = tuple[str, ...]
+
+
+class UserError(Exception):
+    """Something the user can put right. It is shown as one line, without a traceback."""
+
+
+# A preset lists its differences from the defaults, which are the TCSR paper's Table 2.
+
+EFFICIENTZERO = dict(  # the released program
+    gradient_scale=0.5,
+    projector_width=1024,
+    predictor_width=512,
+)
+
+LARGE = dict(  # XTRA's Table 4: the released program with a deeper encoder
+    gradient_scale=0.5,
+    projector_width=1024,
+    predictor_width=512,
+    blocks=4,
+    envs=8,
+    max_frames=108_000,
+    reanalysed_share=1.0,
+)
+
+# What all the presets for a CPU share.
+CPU = dict(
+    encoder="strided",  # a small part of the paper's arithmetic, and it is shown what moved
+    one_hot_actions=True,  # a small network tells separate planes apart more easily than levels
+    batch_norm="pooled",  # one BN call in place of one for each step
+    optimiser="adamw",  # it needs far fewer updates than SGD
+    weight_decay=0.01,  # AdamW's usual
+    grey=True,  # a third of the pixels
+    discount=0.97,  # a value travels back one return a target refresh, and refreshes are few
+    shift=2,  # without any, an agent learned its training games by heart
+    decoder_batch=16,  # the decoder costs more than the agent
+)
+
+SMALL = CPU | dict(  # an hour of a CPU
+    updates=21_000,  # what that time allows
+    batch_size=64,
+    learning_rate=0.002,
+    envs=16,  # an acting step is mostly overhead, whatever its batch
+    frame_size=64,  # at 48, Breakout levelled off at half the score
+    planes=32,  # narrower networks and a shorter unroll make an update cheap
+    lstm_size=64,
+    projector_width=128,
+    unroll=3,
+    horizon=3,
+    support=30,  # values are mostly below 1, so the bins are few and fine
+    resolution=10,
+    value_weight=2.0,  # and their loss counts for more
+    simulations=16,  # even so, searching takes half of the time
+    acting_every=50,
+    target_every=700,  # each refresh costs a sweep of the whole replay
+    target_lag=False,  # with so few refreshes, older weights would be too old
+    eval_max_frames=12_000,  # an agent that is stuck would outlast its training
+    checkpoint_every=1000,
+    dataset_steps=96_000,  # XTRA's datasets are about as long as a run
+    dataset_games=16,
+    imitation=0.9,  # without it, a teacher can end below random play
+)
+
+QUICK = CPU | dict(  # half an hour of one core
+    updates=17_500,  # what that time allows
+    batch_size=64,
+    learning_rate=0.003,  # large steps early
+    anneal=True,  # and weights that settle while steps are still being collected
+    weight_decay=0.1,
+    collect_share=0.92,  # the last updates have almost no learning rate, so few are set aside
+    envs=20,  # an acting step is mostly overhead, whatever its batch
+    frame_size=64,  # at 48, Breakout levelled off at half the score
+    planes=32,  # every simulation and every unrolled step pays for these six
+    head_block=False,
+    lstm_size=32,
+    projector_width=128,
+    unroll=3,
+    horizon=3,
+    support=50,  # room for a reward on every step, which is worth 33
+    resolution=10,  # most values are below 1, so the bins are fine
+    value_weight=2.0,  # and their loss counts for more
+    gumbel=True,  # it needs half of pUCT's simulations
+    simulations=8,
+    acting_every=50,
+    target_every=700,  # each refresh costs a sweep of the whole replay
+    target_lag=False,  # with so few refreshes, older weights would be too old
+    td_steps=8,  # and a value must travel further in each
+    checkpoint_every=1000,
+    dataset_steps=96_000,  # XTRA's datasets are about as long as a run
+    dataset_games=4,  # in shorter shards, few games end
+    window_steps=96_000,  # a teacher that holds all its data scores more
+    imitation=0.9,  # without it, a teacher can end below random play
+    whole_batches=True,  # the student then keeps more of its teachers' skill
+)
+
+GYM = CPU | dict(  # a small Gymnasium task, in five minutes of one core
+    steps=32_000,  # what that time allows
+    updates=3300,
+    batch_size=64,
+    learning_rate=0.002,
+    envs=8,
+    max_frames=1000,  # these count steps
+    eval_max_frames=1000,
+    grey=False,  # an observation is taken as it comes
+    stack=1,
+    shift=0,  # a shift can push a whole cell out of a small picture
+    frame_size=32,  # small networks are enough
+    planes=16,
+    lstm_size=32,
+    projector_width=64,
+    predictor_width=32,
+    unroll=3,
+    horizon=3,
+    support=70,  # room for unclipped returns
+    value_weight=2.0,
+    simulations=8,  # few actions need few simulations
+    discount=0.99,  # a cart drifts off its track over hundreds of steps
+    acting_every=20,
+    target_every=100,  # and values must travel back that far
+    target_lag=False,
+    td_steps=8,  # longer returns blame good positions for the random play that followed
+    random_share=0.1,  # learning starts at the first success
+    random_hold=6,  # and held actions find one sooner
+    batch_norm_share=0.2,  # one push changes a value by less than a batch's statistics do
+    checkpoint_every=1000,
+)
+
+SMOKE = (
+    CPU
+    | dict(  # every stage of a run in seconds, for tests: all is tiny, and it learns nothing
+        steps=200,
+        updates=40,
+        batch_size=16,
+        learning_rate=0.001,
+        value_weight=1.0,
+        envs=4,
+        max_frames=240,
+        frame_size=32,
+        planes=8,
+        lstm_size=16,
+        support=10,
+        projector_width=32,
+        predictor_width=16,
+        simulations=4,
+        acting_every=5,
+        target_every=10,
+        eval_episodes=2,
+        eval_max_frames=400,
+        log_every=5,
+        checkpoint_every=10,
+        snapshots=2,
+        dataset_steps=240,
+        dataset_games=3,
+        window_steps=120,
+    )
+)
+
+PRESETS: dict[str, dict[str, Any]] = dict(
+    paper={},
+    efficientzero=EFFICIENTZERO,
+    large=LARGE,
+    small=SMALL,
+    smoke=SMOKE,
+    gym=GYM,
+    quick=QUICK,
+)
+
+
+def setting(default: Any, help: str, *allowed: Any) -> Any:
+    """A setting is also a flag. `allowed` are a number's limits, or a word's choices."""
+    return dataclasses.field(default=default, metadata={"help": help, "allowed": allowed})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config:
+    # The run.
+    game: str = setting("Breakout", "the Atari game")
+    env: str = setting("", "in place of --game: a Gymnasium environment, as ID or MODULE:ID")
+    tcsr: bool = setting(False, "add the loss on the change between latents")
+    xtra: bool = setting(False, "pretrain on other games, then fine-tune")
+    preset: str = setting("paper", "where the other settings start from", *PRESETS)
+    seed: int = setting(0, "decides every random draw", 0, 2**32 - 1)
+    steps: int = setting(100_000, "agent steps, over all environments", 2, MOST)
+    updates: int = setting(120_000, "gradient updates", 1, MOST)
+    start_from: str = setting("", "begin a new run from this run's weights")
+
+    # Where and how fast.
+    out: str = setting("", "the run's folder, if not runs/<game>-<method>-<preset>-s<seed>")
+    experiment: str = setting("", "put the run in runs/NAME/, named for its settings")
+    device: str = setting("cpu", "where to compute", "cpu", "cuda")
+    time_limit: float = setting(0.0, "save and stop after this many seconds; 0: never", 0, 10**8)
+    compile: bool = setting(True, "fold BN, fuse the optimiser; on a GPU compile and capture too")
+    precision: str = setting("auto", "auto: bf16 where it is fast", "auto", "bf16", "fp32")
+    search: str = setting("auto", "auto: the Triton kernel on a GPU", "auto", "plain", "triton")
+    sweep_batch: int = setting(0, "positions reanalysed at once; 0: to suit the device", 0, 65_536)
+    checkpoint_every: int = setting(5000, "updates between checkpoints", 1, MOST)
+
+    # The environment.
+    envs: int = setting(4, "games played side by side", 1, 256)
+    max_frames: int = setting(12_000, "frames at which a training game is cut", 4, 1_000_000)
+    frame_size: int = setting(96, "height and width of a frame, a multiple of 16", 16, 256)
+    grey: bool = setting(False, "grey frames in place of RGB")
+    stack: int = setting(4, "frames in an observation", 1, 16)
+    sticky_actions: float = setting(0.0, "the chance that a frame repeats the action before", 0, 1)
+    all_actions: bool = setting(False, "give the networks all 18 actions, as XTRA always does")
+    features: int = 0  # no flag, as it follows from `env`: the numbers in a vector observation
+    colours: int = 0  # likewise: the channels of its images
+
+    # The networks.
+    encoder: str = setting("residual", "the paper's, or a cheap one", "residual", "strided")
+    planes: int = setting(64, "channels of a latent", 2, 512)
+    blocks: int = setting(1, "residual blocks in each stage of the encoder", 1, 16)
+    head_block: bool = setting(True, "a residual block before the value and policy heads")
+    one_hot_actions: bool = setting(False, "a plane for each action, not one holding action / A")
+    lstm_size: int = setting(512, "width of the value prefix's LSTM", 1, 4096)
+    support: int = setting(300, "bins on each side of 0 that values are learned in", 1, 1000)
+    resolution: int = setting(1, "bins to a unit of squashed value", 1, 100)
+    projector_width: int = setting(256, "width of the SimSiam projectors", 1, 4096)
+    predictor_width: int = setting(64, "bottleneck of the SimSiam predictors", 1, 4096)
+
+    # The search.
+    simulations: int = setting(50, "simulations in a search", 1, 500)
+    discount: float = setting(0.997**4, "discount for each agent step", 0, 1)
+    horizon: int = setting(5, "steps after which the value prefix starts again", 1, 32)
+    noise_concentration: float = setting(0.3, "of the root's Dirichlet noise", 0.01, 100)
+    noise_share: float = setting(0.25, "share of that noise in the root's prior", 0, 1)
+    gumbel: bool = setting(False, "Gumbel search in place of pUCT: it needs far fewer simulations")
+    considered: int = setting(4, "actions that it considers at the root", 1, 256)
+    gumbel_scale: float = setting(0.05, "how far it lets q move the policy", 0, 10)
+
+    # Replay and targets.
+    random_share: float = setting(0.02, "share of the steps played before learning", 0, 1)
+    random_hold: int = setting(1, "steps for which a random action is held", 1, 100)
+    collect_share: float = setting(5 / 6, "share of the updates with new steps", 0.01, 1)
+    acting_every: int = setting(100, "updates between refreshes of the acting network", 1, MOST)
+    target_every: int = setting(200, "updates between target refreshes and their sweeps", 1, MOST)
+    target_lag: bool = setting(True, "give the target network the weights of the refresh before")
+    value_target: str = setting("network", "whose value ends a return", "network", "search")
+    reanalysed_share: float = setting(0.99, "share of policy targets from the last sweep", 0, 1)
+    unroll: int = setting(5, "steps that the model is unrolled for in learning", 1, 32)
+    td_steps: int = setting(5, "rewards in the return of fresh data", 1, 32)
+    priority_exponent: float = setting(0.6, "how far priorities count; 0: not at all", 0, 1)
+    priority_correction: float = setting(1.0, "importance weights' last beta", 0, 1)
+
+    # Learning.
+    batch_size: int = setting(256, "positions in an update", 2, 4096)
+    shift: int = setting(4, "greatest shift of the augmentation, in pixels", 0, 32)
+    value_weight: float = setting(0.25, "weight of the value loss", 0, 100)
+    consistency_weight: float = setting(2.0, "weight of the consistency loss", 0, 100)
+    tcsr_weight: float = setting(0.2, "weight of the TCSR loss", 0, 100)
+    gradient_scale: float = setting(1.0, "scales the gradient entering each unrolled latent", 0, 1)
+    batch_norm: str = setting("per_step", "BN of each unrolled step apart", "per_step", "pooled")
+    batch_norm_share: float = setting(1.0, "share of the updates before BN is frozen", 0.01, 1)
+    optimiser: str = setting("sgd", "SGD has momentum 0.9", "sgd", "adamw")
+    learning_rate: float = setting(0.2, "at its peak; a tenth of it once collection ends", 0, 10)
+    anneal: bool = setting(False, "lower the rate in a line over the second half, not in one drop")
+    weight_decay: float = setting(0.0001, "on all weights", 0, 1)
+    max_gradient_norm: float = setting(5.0, "where gradients are clipped", 0.001, 10**6)
+
+    # Watching.
+    eval_episodes: int = setting(32, "whole games in an evaluation", 1, 256)
+    eval_max_frames: int = setting(108_000, "frames at which the final games are cut", 4, 1_000_000)
+    eval_every: int = setting(0, "updates between evaluations in training; 0: none", 0, MOST)
+    log_every: int = setting(100, "updates between log lines", 1, 100_000)
+    tensorboard: bool = setting(False, "mirror the log for TensorBoard")
+    decoder: bool = setting(False, "also train a decoder, for eval.py --dream")
+    decoder_batch: int = setting(64, "samples that the decoder learns from", 2, 4096)
+
+    # XTRA.
+    sources: Names = setting((), "the games to pretrain on, if not the XTRA paper's")
+    as_source: bool = setting(False, "name this a source run, which keeps it out of reports")
+    snapshots: int = setting(12, "networks kept to collect data with", 0, 100)
+    dataset_steps: int = setting(1_000_000, "steps in a collected dataset", 1, MOST)
+    dataset_games: int = setting(64, "games that each snapshot plays, a shard each", 1, 256)
+    offline: Names = setting((), "learn from these datasets, and play nothing")
+    window_steps: int = setting(20_000, "steps of each dataset on the device at a time", 1, MOST)
+    dataset_passes: int = setting(3, "times that each shard enters that window", 1, 1000)
+    imitation: float = setting(0.0, "a teacher's lean to the data's actions that paid off", 0, 1)
+    teachers: Names = setting((), "learn --offline from these runs' labels, one for each dataset")
+    whole_batches: bool = setting(False, "a student takes a whole batch from each game")
+    pretrained: str = setting("", "the student to fine-tune, in place of making one")
+    load: str = setting("all", "how much of it to load", "representation", "dynamics", "all")
+    mix_sources: bool = setting(True, "keep learning the source games while fine-tuning")
+    task_weights: bool = setting(True, "weight a source by how its gradient agrees with ours")
+
+    def __post_init__(self) -> None:
+        for name in FIELDS:
+            check(name, getattr(self, name), flag(name))
+        if self.frame_size % 16:
+            raise UserError(f"--frame-size must be a multiple of 16, not {self.frame_size}")
+        if self.random_steps > self.capacity and not self.offline:
+            raise UserError(
+                f"--steps {self.steps} is too few: learning needs a batch of {self.batch_size},"
+                f" which takes {self.whole_rows(self.batch_size)} steps in {self.envs} environments"
+            )
+        for name in "sources", "pretrained", "load", "mix_sources", "task_weights":
+            if getattr(self, name) != FIELDS[name].default and not self.xtra:
+                raise UserError(f"{flag(name)} is only for use with --xtra")
+        if self.teachers and not self.offline:
+            raise UserError("--teachers is only for use with --offline")
+        if self.experiment.startswith("/") or ".." in self.experiment.strip().split("/"):
+            raise UserError(f"--experiment names a folder inside runs/, not {self.experiment!r}")
+        if self.xtra + self.as_source + bool(self.offline) > 1:
+            raise UserError("--xtra, --as-source and --offline are different stages: choose one")
+        if self.env and self.shares_actions:
+            raise UserError("XTRA and --all-actions use Atari's actions, so cannot go with --env")
+        if self.features and self.decoder:
+            raise UserError(f"--decoder draws images, and the observations of {self.env} are not")
+
+    def replace(self, **changes: Any) -> "Config":
+        return dataclasses.replace(self, **changes)
+
+    # What follows from the settings.
+
+    @property
+    def architecture(self) -> Architecture:
+        return Architecture._make(getattr(self, name) for name in Architecture._fields)
+
+    @property
+    def objective(self) -> Objective:
+        return Objective._make(getattr(self, name) for name in Objective._fields)
+
+    @property
+    def method(self) -> str:
+        if self.teachers:
+            return "student"
+        if self.offline:
+            return "teacher" if len(self.offline) == 1 else "multigame"
+        if self.as_source:
+            return "source"
+        if self.xtra:
+            return "xtra+tcsr" if self.tcsr else "xtra"
+        return "tcsr" if self.tcsr else "efficientzero"
+
+    @property
+    def games(self) -> list[str]:
+        """A run on several datasets has a `game` such as `Phoenix+Pooyan`."""
+        return self.game.split("+")
+
+    @property
+    def shares_actions(self) -> bool:
+        return self.all_actions or self.xtra or self.as_source or bool(self.offline)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The folders that the run reads."""
+        return [*filter(None, [*self.offline, *self.teachers, self.pretrained, self.start_from])]
+
+    @property
+    def size(self) -> str:
+        if self.offline:
+            return f"{self.updates:,} updates"
+        return f"{self.capacity:,} steps and {self.updates:,} updates"
+
+    @property
+    def channels(self) -> int:
+        return self.features or self.colours or (1 if self.grey else 3)
+
+    @property
+    def frame_shape(self) -> tuple[int, int, int]:
+        side = 1 if self.features else self.frame_size
+        return self.channels, side, side
+
+    @property
+    def sweep_size(self) -> int:
+        """The positions reanalysed at once: enough to fill a GPU, or what a CPU's caches hold."""
+        suited = 2048
+        if self.device != "cuda":
+            latent = self.planes * self.architecture.cells
+            suited = min(768, max(32, 2**19 // latent))
+        stored = self.window_steps if self.offline else self.capacity
+        return min(self.sweep_batch or suited, stored)
+
+    # Schedules. `update` counts the updates already made. The figures are `paper`'s.
+
+    def whole_rows(self, steps: int) -> int:
+        """Round up, because the environments step together."""
+        return math.ceil(steps / self.envs) * self.envs
+
+    @property
+    def capacity(self) -> int:
+        """The steps that a run takes: 100,000."""
+        return self.steps // self.envs * self.envs
+
+    @property
+    def random_steps(self) -> int:
+        """The steps before the first update: 2,000."""
+        return self.whole_rows(max(round(self.random_share * self.capacity), self.batch_size))
+
+    @property
+    def unsearched_steps(self) -> int:
+        """The steps that are played at random. An agent that has been trained needs none."""
+        if self.xtra or self.offline or self.start_from:
+            return 0
+        return self.random_steps
+
+    @property
+    def collect_updates(self) -> int:
+        """The updates during which steps are collected: 100,000."""
+        return max(1, round(self.collect_share * self.updates))
+
+    @property
+    def off_policy_steps(self) -> int:
+        """A return loses one reward each time that it ages by this much: 30,000."""
+        return max(1, round(0.3 * self.steps))
+
+    def steps_due(self, update: int) -> int:
+        """The steps to be in the replay before this update. They keep pace with the updates."""
+        if self.offline:
+            return 0
+        progress = min(update + 1, self.collect_updates)
+        paced = (self.capacity - self.random_steps) * progress // self.collect_updates
+        return self.random_steps + paced // self.envs * self.envs
+
+    def learning_rate_at(self, update: int) -> float:
+        """It rises to 0.2 over 1,000 updates, and drops to 0.02 after 100,000."""
+        if self.anneal and update >= self.updates / 2:
+            return self.learning_rate * 2 * (1 - update / self.updates)
+        if update >= self.collect_updates and not self.anneal:
+            return self.learning_rate / 10
+        return self.learning_rate * min(1, (update + 1) / (0.01 * self.collect_updates))
+
+    def temperature_at(self, update: int) -> float:
+        """The lower it is, the more often the search's favourite action is played."""
+        progress = update / self.collect_updates
+        if progress < 0.5:
+            return 1.0
+        if progress < 0.75:
+            return 0.5
+        return 0.25
+
+    def beta_at(self, update: int) -> float:
+        """How much of the bias of sampling by priority is undone: from 0.4 to 1."""
+        return self.priority_correction * (0.4 + 0.6 * update / max(1, self.updates - 1))
+
+    def seed_for(self, purpose: str, *count: int) -> int:
+        """A seed for each piece of a run, such as update 7, so that none disturbs another."""
+        key = zlib.crc32(purpose.encode()), *count
+        sequence = np.random.SeedSequence(self.seed, spawn_key=key)
+        return int(sequence.generate_state(1)[0]) >> 1  # the emulator takes 31 bits
+
+    # XTRA's schedules.
+
+    @property
+    def snapshot_updates(self) -> list[int]:
+        """The updates after which the model is kept: 10,000, 20,000 ... 120,000."""
+        if self.offline or self.env:
+            return []
+        count = min(self.snapshots, self.updates)
+        return [self.updates * (i + 1) // count for i in range(count)]
+
+    @property
+    def shards(self) -> int:
+        """In a dataset: 768."""
+        return len(self.snapshot_updates) * self.dataset_games
+
+    @property
+    def shard_steps(self) -> int:
+        """In each shard: 1,302."""
+        if not 0 < self.shards <= self.dataset_steps:
+            raise UserError(
+                f"cannot share {self.dataset_steps:,} steps among {self.shards} shards:"
+                " see --snapshots"
+            )
+        return self.dataset_steps // self.shards
+
+    def share(self, games: int) -> int:
+        """The samples that an update takes from each of so many offline games."""
+        if self.teachers and self.whole_batches:
+            return self.batch_size
+        return self.batch_size // games
+
+    def measurement_at(self, update: int) -> tuple[int, int]:
+        """(n, N) in the nth of N updates that measure the task weights, and otherwise (0, N).
+
+        N is 500, and a measurement begins every 5,000 updates from update 10,000.
+        """
+        cycle = max(1, round(0.05 * self.collect_updates))
+        N = math.ceil(cycle / 10)
+        n = update % cycle + 1
+        if update < 2 * cycle or n > N:
+            return 0, N
+        return n, N
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+
+
+def preset(name: str, **changes: Any) -> Config:
+    return Config(preset=name, **PRESETS.get(name, {}) | changes)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def limits(name: str) -> str:
+    allowed = FIELDS[name].metadata["allowed"]
+    if FIELDS[name].type is str:
+        return "one of " + ", ".join(allowed)
+    return "from {:,} to {:,}".format(*allowed)
+
+
+def check(name: str, value: Any, called: str) -> None:
+    """Refuse a value that the setting `name` cannot have."""
+    kind = type(FIELDS[name].default)
+    if type(value) is not kind and (type(value), kind) != (int, float):
+        raise UserError(f"{called} must be of type {kind.__name__}, not {value!r}")
+    allowed = FIELDS[name].metadata.get("allowed")
+    if allowed and not (value in allowed if kind is str else allowed[0] <= value <= allowed[1]):
+        raise UserError(f"{called} must be {limits(name)}, not {value!r}")

@@ -1,0 +1,1 @@
+"""A run from outside: its flags, session, stages, clock and scores."""

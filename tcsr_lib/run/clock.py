@@ -1,0 +1,67 @@
+"""Where a run's time goes, and so how much is left. It never affects what a run computes."""
+
+import math
+import statistics
+import time
+
+import torch
+
+from tcsr_lib.config import Config
+
+PHASES = "acting", "sweeps", "learning"
+
+
+def work(cfg: Config, updates: int, offline: int = 0) -> dict[str, int]:
+    """The pieces of each phase up to `updates`. A sweep also covers so many `offline` positions."""
+    sweeps = [cfg.steps_due(update) + offline for update in range(0, updates, cfg.target_every)]
+    return {
+        "acting": (cfg.steps_due(updates - 1) - cfg.unsearched_steps) // cfg.envs,
+        "sweeps": sum(math.ceil(positions / cfg.sweep_size) for positions in sweeps),
+        "learning": updates,
+    }
+
+
+class Clock:
+    def __init__(self, cfg: Config, offline: int = 0) -> None:
+        self.cfg = cfg
+        self.offline = offline
+        self.whole = work(cfg, cfg.updates, offline)
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.phase = ""
+        self.since = 0.0
+        # Each phase's pieces and seconds at the last estimate, and its seconds a piece at each.
+        self.marks = dict.fromkeys(PHASES, (0, 0.0))
+        self.paces: dict[str, list[float]] = {phase: [] for phase in PHASES}
+
+    def enter(self, phase: str) -> None:
+        """Charge the time from now on to `phase`, or with "" to none."""
+        if phase == self.phase:
+            return
+        if self.cfg.device == "cuda":
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        if self.phase:
+            self.seconds[self.phase] += now - self.since
+        self.phase = phase
+        self.since = now
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+    def left(self, update: int) -> float:
+        """The seconds that the remaining work needs, at each phase's recent pace."""
+        left = 0.0
+        for phase, done in work(self.cfg, update, self.offline).items():
+            done_then, seconds_then = self.marks[phase]
+            if done > done_then:
+                self.paces[phase].append((self.seconds[phase] - seconds_then) / (done - done_then))
+            self.marks[phase] = done, self.seconds[phase]
+            recent = self.paces[phase][-9:] or [0.0]
+            pace = statistics.median_low(recent)  # a median forgets the time spent compiling
+            left += (self.whole[phase] - done) * pace
+        return left
+
+    def shares(self) -> str:
+        total = self.total or 1
+        return " ".join(f"{phase} {spent / total:.0%}" for phase, spent in self.seconds.items())

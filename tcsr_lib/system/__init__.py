@@ -1,0 +1,1 @@
+"""The machine: its speed, its files and its terminal."""
