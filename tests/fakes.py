@@ -59,14 +59,15 @@ def random_batch(cfg, B=8):
 class Emulator:
     """Restarts a game in the step that ends it. Subclasses give `start`, `move` and `draw`."""
 
-    ale = SimpleNamespace(
-        get_action_set=lambda: [Action.LEFT, Action.NOOP, Action.RIGHT]
-    )  # ids 4, 0 and 3
+    # Ids 4, 0 and 3.
+    ale = SimpleNamespace(get_action_set=lambda: [Action.LEFT, Action.NOOP, Action.RIGHT])
 
     def __init__(self, game, num_envs, max_num_frames_per_episode, img_height, grayscale, **_):
-        self.n, self.cap = num_envs, max_num_frames_per_episode // 4
+        self.n = num_envs
+        self.cap = max_num_frames_per_episode // 4
         self.shape = (num_envs, 1, img_height, img_height) + (() if grayscale else (3,))
-        self.game, self.t = np.zeros(num_envs, int), np.zeros(num_envs, int)
+        self.game = np.zeros(num_envs, int)
+        self.t = np.zeros(num_envs, int)
 
     def reset(self, seed):
         self.random = [np.random.default_rng(s) for s in seed]
@@ -81,7 +82,8 @@ class Emulator:
         self.t += 1
         cut = self.t >= self.cap
         for env in np.flatnonzero(over | cut):
-            self.game[env], self.t[env] = self.game[env] + 1, 0
+            self.game[env] = self.game[env] + 1
+            self.t[env] = 0
             self.start(env)
         return self.screens(), reward, over, cut, {"lives": np.ones(self.n, int)}
 
@@ -116,7 +118,8 @@ def labelled(length, reward=lambda env, game, t: 1):
             return super().reset(seed)
 
         def move(self, env, action):
-            game, t = self.game[env], self.t[env]
+            game = self.game[env]
+            t = self.t[env]
             return reward(self.first + env, game, t), t + 1 == length(self.first + env, game)
 
         def draw(self, env, screen):
@@ -145,7 +148,8 @@ class Catch(Emulator):
         return int(over and ball == paddle), over
 
     def draw(self, env, screen):
-        (ball, paddle), cell = self.places[env], len(screen) // 4
+        (ball, paddle) = self.places[env]
+        cell = len(screen) // 4
         top = self.t[env] * cell // 2
         screen[top : top + cell // 2, ball * cell : (ball + 1) * cell] = 255
         screen[-cell // 2 :, paddle * cell : (paddle + 1) * cell] = 255
@@ -168,7 +172,8 @@ def stopping_often(cfg, monkeypatch):
 
     SIGTERM comes at every third piece of the loop, and in some evaluations.
     """
-    calls, stops = [], 0
+    calls = []
+    stops = 0
     for owner, name in (Trainer, "advance"), (scoring, "evaluate"):
 
         def stopping(*args, original=getattr(owner, name), name=name):  # noqa: B008

@@ -34,10 +34,12 @@ class Recording(TorchDispatchMode):
 
     def __init__(self, calls):
         super().__init__()
-        self.calls, self.before = calls, {}
+        self.calls = calls
+        self.before = {}
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        kwargs, arguments = kwargs or {}, function._schema.arguments
+        kwargs = kwargs or {}
+        arguments = function._schema.arguments
         if function is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("a read from the device while capturing")
         given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
@@ -51,9 +53,8 @@ class Recording(TorchDispatchMode):
             and not function.is_view
             and torch.Tag.inplace_view not in function.tags
         ):
-            fixed = tree_map_only(
-                torch.Tensor, torch.Tensor.detach, (args, kwargs, result)
-            )  # as they are shaped now
+            # As they are shaped now.
+            fixed = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs, result))
             self.calls.append((function, *fixed))
         return result
 
@@ -92,7 +93,8 @@ def use_graphs(monkeypatch):
 
     Streams come from a rotating pool of 32.
     """
-    choose, streams = Speed.choose, itertools.cycle(range(32))
+    choose = Speed.choose
+    streams = itertools.cycle(range(32))
     monkeypatch.setattr(
         Speed, "choose", lambda cfg: dataclasses.replace(choose(cfg), captured=True)
     )
@@ -137,10 +139,8 @@ class Card(TorchFunctionMode):
         def is_device(x):
             return isinstance(x, torch.device) or isinstance(x, str) and x in ("cpu", "cuda")
 
-        inputs, devices = (
-            tensors((args, kwargs)),
-            [x for x in (*args, kwargs.get("device")) if is_device(x)],
-        )
+        inputs = tensors((args, kwargs))
+        devices = [x for x in (*args, kwargs.get("device")) if is_device(x)]
         card = (
             str(devices[0]) == "cuda"
             if devices
@@ -151,9 +151,8 @@ class Card(TorchFunctionMode):
             torch.Tensor.__setitem__,
         ):  # a card takes these from the host
             inputs = [] if on_card(args[0]) else tensors(args[:2])
-        places = {
-            on_card(x) for x in inputs if x.dim() or on_card(x)
-        }  # the host's scalars mix with anything
+        # The host's scalars mix with anything.
+        places = {on_card(x) for x in inputs if x.dim() or on_card(x)}
         if len(places) > 1 and function not in self.CROSSING:
             raise RuntimeError(f"{function.__name__} mixes the card's tensors with the host's")
 

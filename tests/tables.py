@@ -36,7 +36,8 @@ def search(
     )
 
     def model(state, memory, action):
-        after, prefix = following[state, action], memory[:, 0] + reward[state, action]
+        after = following[state, action]
+        prefix = memory[:, 0] + reward[state, action]
         return after, prefix[:, None], prefix, value[after], logits[after]
 
     roots = torch.as_tensor(roots, device=device)

@@ -28,50 +28,49 @@ def home(tmp_path, monkeypatch):
 
 def play(agent, env, seed):
     agent.reset()
-    observation, score, over = env.reset(seed=seed)[0], 0, False
+    observation = env.reset(seed=seed)[0]
+    score = 0
+    over = False
     while not over:
         observation, reward, *ends, _ = env.step(agent.act(observation))
-        score, over = score + reward, any(ends)
+        score = score + reward
+        over = any(ends)
     return score
 
 
 def test_it_scores_as_an_evaluation_does(monkeypatch):
-    monkeypatch.setattr(
-        torch, "rand", torch.zeros
-    )  # the two would draw different numbers to break ties with
+    # The two would draw different numbers to break ties with.
+    monkeypatch.setattr(torch, "rand", torch.zeros)
     cfg = tiny(env="CartPole-v1", eval_episodes=6, out="run")
-    scores, env = train.train(cfg)["scores"], gym.make("CartPole-v1")
+    scores = train.train(cfg)["scores"]
+    env = gym.make("CartPole-v1")
     agent = Agent("run", env)
-    assert [
-        play(agent, env, cfg.seed_for("evaluation game", i)) for i in range(6)
-    ] == scores and len(set(scores)) > 1
-    assert (
-        agent.visits.keys() == {0, 1}
-        and sum(agent.visits.values()) == cfg.simulations
-        and agent.value > 0
-    )
+    assert [play(agent, env, cfg.seed_for("evaluation game", i)) for i in range(6)] == scores
+    assert len(set(scores)) > 1
+    assert agent.visits.keys() == {0, 1}
+    assert sum(agent.visits.values()) == cfg.simulations
+    assert agent.value > 0
 
 
 @pytest.mark.parametrize("grey", [True, False])
 def test_an_atari_screen_is_shrunk_as_the_emulator_shrinks_it(grey):
-    cfg, env = tiny(game="Qbert", grey=grey, frame_size=64), gym.make("ALE/Qbert-v5")
+    cfg = tiny(game="Qbert", grey=grey, frame_size=64)
+    env = gym.make("ALE/Qbert-v5")
     small, whole = (
         gyms.start(cfg, range(1), 1000, "game", screen=screen) for screen in (None, (210, 160))
     )
     ours = gyms.frame(cfg, env.observation_space, whole.first_frame[0].permute(1, 2, 0).numpy())
-    assert (
-        small.first_frame.float().std() > 20 and abs(ours - small.first_frame[0].numpy()).max() <= 2
-    )
+    assert small.first_frame.float().std() > 20
+    assert abs(ours - small.first_frame[0].numpy()).max() <= 2
 
 
 @pytest.mark.parametrize("full", [False, True])
 @pytest.mark.parametrize("shared", [False, True])
 def test_each_atari_action_presses_the_same_button(full, shared):
-    cfg, env = (
-        tiny(game="Breakout", all_actions=shared),
-        gym.make("ALE/Breakout-v5", full_action_space=full),
-    )
-    actions, names = gyms.actions(cfg, env), env.unwrapped.get_action_meanings()
+    cfg = tiny(game="Breakout", all_actions=shared)
+    env = gym.make("ALE/Breakout-v5", full_action_space=full)
+    actions = gyms.actions(cfg, env)
+    names = env.unwrapped.get_action_meanings()
     assert list(actions) == ([0, 1, 3, 4] if shared else [0, 1, 2, 3])
     assert [names[action] for action in actions.values()] == ["NOOP", "FIRE", "RIGHT", "LEFT"]
 
@@ -105,9 +104,8 @@ def test_an_exported_agent_is_not_trained_over():
 
 def test_the_agents_are_small_and_open():
     folders = sorted((ROOT / "agents").iterdir())
-    assert len(folders) == 3 and [load_run(folder)[0].game for folder in folders] == [
-        path.name for path in folders
-    ]
+    assert len(folders) == 3
+    assert [load_run(folder)[0].game for folder in folders] == [path.name for path in folders]
     assert all(sum(file.stat().st_size for file in folder.iterdir()) < 2e6 for folder in folders)
 
 

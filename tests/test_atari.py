@@ -75,9 +75,9 @@ def test_scores_are_raw_and_for_whole_games():
 
 def test_frames_are_in_colour_and_actions_minimal():
     games, steps = play("Breakout", [0], frame_size=96, grey=False)
-    assert (
-        games.ids == [0, 1, 3, 4] and games.legal.all() and steps[0].frame.shape == (1, 3, 96, 96)
-    )
+    assert games.ids == [0, 1, 3, 4]
+    assert games.legal.all()
+    assert steps[0].frame.shape == (1, 3, 96, 96)
     assert steps[0].frame[0, :, 27, 48].tolist() == [200, 72, 72]  # the top row of bricks
     assert games.first_frame.any()
 

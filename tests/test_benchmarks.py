@@ -44,7 +44,9 @@ def test_the_ladder_runs_from_plain_pytorch_to_all_that_is_on():
 
 
 def test_the_baseline_encodes_each_position_twice_and_searches_it_once():
-    trainer, encoded, imagined = bench.filled_trainer(tiny(), Speed()), [], []
+    trainer = bench.filled_trainer(tiny(), Speed())
+    encoded = []
+    imagined = []
     trainer.target.model.representation.register_forward_hook(
         lambda _, __, latent: encoded.append(len(latent))
     )
@@ -65,8 +67,10 @@ def test_the_json_averages_each_phase_over_a_whole_run(monkeypatch, capsys):
     monkeypatch.setattr(bench, "DEVICE", "cpu")
     monkeypatch.setattr("sys.argv", ["bench.py", "--preset", "smoke", "--json"])
     bench.main()
-    printed, cfg = json.loads(capsys.readouterr().out), config.preset("smoke")
-    work, refreshes = clock.work(cfg, cfg.updates), 1 / cfg.acting_every + 1 / cfg.target_every
+    printed = json.loads(capsys.readouterr().out)
+    cfg = config.preset("smoke")
+    work = clock.work(cfg, cfg.updates)
+    refreshes = 1 / cfg.acting_every + 1 / cfg.target_every
     assert printed["seconds"] == pytest.approx(sum(work.values()) / cfg.updates + refreshes)
     assert printed["baseline_seconds"] == pytest.approx(
         2 + work["acting"] / cfg.updates + refreshes
@@ -137,10 +141,8 @@ def test_all_games_publishes_whole_pairs_and_runs_only_what_is_missing(
         run, copy = (
             RunFolder(f"{top}/atari100k/Pong-{arm}-smoke-s0") for top in ("runs", "results")
         )
-        assert (
-            copy.result() == run.result() | {"evaluation_seconds": mock.ANY}
-            and copy.lines() == run.lines()
-        )
+        assert copy.result() == run.result() | {"evaluation_seconds": mock.ANY}
+        assert copy.lines() == run.lines()
         assert copy.result()["method"] == arm
     shutil.rmtree("runs")
     assert "0 runs are missing" in command() and not Path("runs").exists()
@@ -205,9 +207,8 @@ def test_a_published_log_is_thinned_but_keeps_every_evaluation(tmp_path):
     with mock.patch.object(batch, "LOG_LINES", 4):
         batch.publish(Path(cfg.out), tmp_path / "results")
     lines = RunFolder(tmp_path / "results/run").lines()
-    assert [line["update"] for line in lines if "eval_score" in line] == [13, 26, 39] and len(
-        lines
-    ) < 10
+    assert [line["update"] for line in lines if "eval_score" in line] == [13, 26, 39]
+    assert len(lines) < 10
 
 
 def publish_pairs(folder, gains, seed=0):
@@ -232,11 +233,9 @@ def test_the_verdict_pairs_each_games_arms_and_uses_only_whole_seeds(tmp_path, m
     monkeypatch.setattr("sys.argv", ["verdict.py", str(tmp_path), "--pictures", str(tmp_path)])
     verdict.main()
     whole, unseen = capsys.readouterr().out.split("tuned on")
-    assert (
-        "26 games, 1 seed" in whole
-        and "21 games, 1 seed" in unseen
-        and "wins 26, loses 0 and ties 0" in whole
-    )
+    assert "26 games, 1 seed" in whole
+    assert "21 games, 1 seed" in unseen
+    assert "wins 26, loses 0 and ties 0" in whole
     assert "mean with, less without: 0.050 [0.050, 0.050]" in whole
     assert "without --tcsr 10.0 (10.0 to 10.0)" in whole
     assert {path.name for path in tmp_path.glob("*.png")} == {"benchmark.png", "gains.png"}

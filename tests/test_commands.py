@@ -42,7 +42,8 @@ def test_the_run_folder(finished):
         "snapshots",
     ]
     assert sorted(os.listdir(finished / "snapshots")) == ["20.pt", "40.pt"]
-    settings, made = json.loads((finished / "config.json").read_text()), outcome(finished)
+    settings = json.loads((finished / "config.json").read_text())
+    made = outcome(finished)
     assert (settings["format"], settings["device"], settings["versions"]["torch"]) == (
         1,
         "cpu",
@@ -85,7 +86,8 @@ def test_a_finished_run_is_left_alone(copy, capsys):
 
 @pytest.mark.slow
 def test_signals_kills_and_time_limits_change_nothing(finished, tmp_path):
-    command, folder = [*SMOKE, "--out", tmp_path / "run"], RunFolder(tmp_path / "run")
+    command = [*SMOKE, "--out", tmp_path / "run"]
+    folder = RunFolder(tmp_path / "run")
     assert "carries on" in run(*command, "--time-limit", 0.01)
     for number, lines, status in (
         (signal.SIGINT, 1, 130),

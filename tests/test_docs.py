@@ -48,7 +48,8 @@ def from_the_guide(name):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_guides_search_of_one_tree_is_the_batched_search(seed):
+def test_the_guides_search_of_one_tree_is_the_batched_search(seed, monkeypatch):
+    monkeypatch.setattr("mcts_kernel.TIED", 0)  # the guide has no near ties
     torch.manual_seed(seed)
     tables = random_tables(actions=2 + seed % 5)
     tables["reward"] *= 10.0 ** -(seed % 4)  # small enough, and q's range meets its floor
@@ -75,7 +76,8 @@ def test_the_guides_search_of_one_tree_is_the_batched_search(seed):
 def test_the_guides_value_target_is_the_batched_one(steps, terminal, seed):
     torch.manual_seed(seed)
     cfg = tiny(envs=1, steps=30, frame_size=16)  # a return shortens every 9 steps
-    rewards, values = torch.randint(-1, 2, (steps,)).float(), torch.randn(steps)
+    rewards = torch.randint(-1, 2, (steps,)).float()
+    values = torch.randn(steps)
     frame = torch.zeros(1, *cfg.frame_shape, dtype=torch.uint8)
     replay = Replay(cfg, torch.ones(3), cfg.capacity, frame)
     for t in range(steps):

@@ -54,7 +54,8 @@ def test_an_agent_that_never_fires_is_cut_and_shows_progress(idle, capsys):
 
 def test_there_is_no_root_noise(emulate, monkeypatch):
     emulate(labelled(lambda *_: 1))
-    search, priors = mcts_kernel.search, []
+    search = mcts_kernel.search
+    priors = []
 
     def spy(*args, **options):
         tree = search(*args, **options)
@@ -81,7 +82,9 @@ def test_finished_games_are_not_emulated(emulate, monkeypatch, captured):
 def test_finished_games_are_not_searched_and_the_others_are_played_as_if_they_were(
     emulate, monkeypatch, gumbel
 ):
-    fake, search, trees = labelled(lambda env, game: (3, 30)[env]), mcts_kernel.search, []
+    fake = labelled(lambda env, game: (3, 30)[env % 2])
+    search = mcts_kernel.search
+    trees = []
     move = fake.move
     fake.move = lambda self, env, action: (
         action * 3.0 ** self.t[env] % 1000,
@@ -96,9 +99,8 @@ def test_finished_games_are_not_searched_and_the_others_are_played_as_if_they_we
     thrifty = evaluate(cfg, Speed(), make_model(cfg, 3), 1000)
     assert trees == [2] * 3 + [1] * 27
     monkeypatch.setattr(Speed, "capture", lambda self, function: function)
-    assert (
-        evaluate(cfg, Speed(captured=True), make_model(cfg, 3), 1000) == thrifty and trees[-1] == 2
-    )
+    assert evaluate(cfg, Speed(captured=True), make_model(cfg, 3), 1000) == thrifty
+    assert trees[-1] == 2
 
 
 @pytest.mark.parametrize(
@@ -126,10 +128,6 @@ def test_a_nan_network_gets_no_score(emulate):
 def test_scores_are_shown_beside_the_published_ones():
     played = Evaluation([10, 22.2], [False, True], 12_000)
     rows = [line.split() for line in scoring.describe("Breakout", played).splitlines()]
-    assert ["this", "agent", "16.1", "0.500"] in rows and [
-        "TCSR,",
-        "published",
-        "300.8",
-        "10.385",
-    ] in rows
+    assert ["this", "agent", "16.1", "0.500"] in rows
+    assert ["TCSR,", "published", "300.8", "10.385"] in rows
     assert "16.1      no reference" in scoring.describe("Carnival", played)

@@ -75,15 +75,11 @@ def test_the_docs_page_from_its_edit_to_its_table():
     edit_a_copy(page.split("## Add a loss")[1].split("\n## ")[0])
     printed = shell(re.search(r"```sh\n(.*?)```", page, re.S)[1])
     assert "tcsr (runs)  tcsr tcsr2-weight=0.2 (runs)" in printed and Path("second.png").exists()
-    assert (
-        re.search(r"tcsr tcsr2-weight=0.2 minus tcsr +1 +\S+ \[", printed)
-        and printed.count(" (2)") == 2
-    )
+    assert re.search(r"tcsr tcsr2-weight=0.2 minus tcsr +1 +\S+ \[", printed)
+    assert printed.count(" (2)") == 2
     log = RunFolder(re.search(r"`(runs/second/.*?)`", page)[1]).lines()
-    assert (
-        all(-1 < line["loss_tcsr2"] < 1 for line in log)
-        and log[0]["loss_tcsr2"] != log[-1]["loss_tcsr2"]
-    )
+    assert all(-1 < line["loss_tcsr2"] < 1 for line in log)
+    assert log[0]["loss_tcsr2"] != log[-1]["loss_tcsr2"]
     assert "this agent" in shell(f"python eval.py {ROOT / 'tests/data/format-1/scratch'}")
 
 
@@ -107,9 +103,8 @@ def test_an_experiments_folders_are_named_for_their_differences():
     assert folder(xtra=True, mix_sources=False) == "runs/mine/Breakout-xtra-small-no-mix-sources-s0"
     assert folder(experiment="", planes=8) == "runs/Breakout-efficientzero-small-s0"
     awkward = [folder(start_from=path) for path in ("a/b", "a_b", "../a b", "x" * 300, "x" * 301)]
-    assert len(set(awkward)) == 5 and all(
-        len(Path(path).parts) == 3 and len(path) < 160 for path in awkward
-    )
+    assert len(set(awkward)) == 5
+    assert all(len(Path(path).parts) == 3 and len(path) < 160 for path in awkward)
     assert folder(start_from="./a/b/") == awkward[0]
 
 
@@ -147,9 +142,8 @@ def test_a_run_carries_on_as_it_began_when_its_preset_changes(command, monkeypat
         train.main, f"{SHORT} --out run".replace(" --unroll 1", "").split(), "."
     )
     command("--out run")
-    assert (
-        outcome("run") == outcome("whole") and "carries on as it began" in capsys.readouterr().out
-    )
+    assert outcome("run") == outcome("whole")
+    assert "carries on as it began" in capsys.readouterr().out
 
 
 def test_runs_from_before_a_setting_keep_the_old_behaviour_and_their_stages_are_reused(
@@ -164,15 +158,13 @@ def test_runs_from_before_a_setting_keep_the_old_behaviour_and_their_stages_are_
                 {name: stored[name] for name in stored if name not in ("batch_norm", "chosen")}
             )
         )
-    monkeypatch.setitem(
-        config.PRESETS, "smoke", config.SMOKE | dict(batch_norm="per_step")
-    )  # as `paper` has changed
+    # As `paper` has changed.
+    monkeypatch.setitem(config.PRESETS, "smoke", config.SMOKE | dict(batch_norm="per_step"))
     folders = set(os.listdir("runs"))
     command(f"{XTRA} --out runs/begun")
     command(f"{XTRA} --out runs/new")
-    assert set(os.listdir("runs")) - folders == {"new"} and outcome("runs/begun") == outcome(
-        "runs/whole"
-    )
+    assert set(os.listdir("runs")) - folders == {"new"}
+    assert outcome("runs/begun") == outcome("runs/whole")
     assert [RunFolder(f"runs/{name}").config().batch_norm for name in ("begun", "new")] == [
         "pooled",
         "per_step",
@@ -256,9 +248,8 @@ def test_a_run_starts_from_anothers_weights_and_then_does_without_it(command):
         )
     shutil.rmtree("first")
     command(longer)
-    assert (
-        RunFolder("second").checkpoint()["replay"]["acted_policy"][:4] * 2 % 1 == 0
-    ).all()  # searched, not random
+    # Searched, not random.
+    assert (RunFolder("second").checkpoint()["replay"]["acted_policy"][:4] * 2 % 1 == 0).all()
 
 
 def test_load_limits_the_student_and_not_the_run_that_is_started_from(command):

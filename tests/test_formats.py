@@ -3,7 +3,7 @@
 The samples are never made again: every later version must open these very files.
 
 Each folder in tests/data has the commands that made it. format-1-expected.json holds what commit
-3125c8d computed from tcsr_lib import xtra from them, and the names that it gave to folders.
+3125c8d computed from them, and the names that it gave to folders.
 """
 
 import dataclasses
@@ -41,11 +41,9 @@ def test_a_finished_run_is_reported_played_and_collected_from(enter, capsys):
     evaluation.main(["scratch", "--device", "cpu"])
     xtra.collect("source", "again")
     printed = capsys.readouterr().out
-    assert (
-        "Unfinished: unfinished" in printed
-        and "Boxing" in printed
-        and "after 4 of 4 updates" in printed
-    )
+    assert "Unfinished: unfinished" in printed
+    assert "Boxing" in printed
+    assert "after 4 of 4 updates" in printed
     assert Dataset("again").read(0)["frame"][0].equal(Dataset("data").read(0)["frame"][0])
 
 
@@ -57,9 +55,8 @@ def test_a_dataset_reads_back_whole():
         2,
         [0, 1, 3, 4],
     )
-    assert data.read(1)["frame"].shape == (8, 1, 16, 16) and data.read(1)[
-        "elapsed"
-    ].tolist() == list(range(8))
+    assert data.read(1)["frame"].shape == (8, 1, 16, 16)
+    assert data.read(1)["elapsed"].tolist() == list(range(8))
 
 
 def test_a_fine_tuning_run_resumes_from_its_student_and_data(enter):
@@ -67,12 +64,8 @@ def test_a_fine_tuning_run_resumes_from_its_student_and_data(enter):
     folder = RunFolder("unfinished")
     before = folder.lines()
     assert len(before) == 2 and train.train(folder.config())["updates"] == 4
-    assert folder.lines()[:2] == before and [line["update"] for line in folder.lines()] == [
-        1,
-        2,
-        3,
-        4,
-    ]
+    assert folder.lines()[:2] == before
+    assert [line["update"] for line in folder.lines()] == [1, 2, 3, 4]
 
 
 def test_an_exported_agent_and_a_gymnasium_run_still_open(enter):
@@ -94,11 +87,10 @@ def test_the_command_that_began_a_quick_run_finishes_it_as_the_release_would(ent
     train.main(["--game", "Centipede", "--tcsr", "--device", "cpu", "--out", "unfinished", *flags])
     expected = [json.loads(line) for line in Path("whole.jsonl").read_text().splitlines()]
     for ours, theirs in zip(RunFolder("unfinished").lines(), expected, strict=True):
-        del (
-            theirs["seconds"],
-            theirs["gradient_norm"],
-        )  # a gradient jumps where another CPU's rounding tips a ReLU
-        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=0.01)
+        # Another CPU's rounding can tip a ReLU, and each update adds to the difference.
+        del theirs["seconds"], theirs["gradient_norm"]
+        tolerance = 0.002 if ours["update"] <= 6 else 0.03
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, abs=tolerance)
 
 
 @pytest.mark.parametrize("run", EXPECTED["outputs"])

@@ -92,10 +92,11 @@ def test_a_graph_would_show_a_frozen_host_number(monkeypatch):
         lambda t: t.replay.sample(8, torch.full((), t.cfg.beta_at(t.update))),
     )
     command("--device cpu --out graphs")
-    eager, graphs = outcome("eager")["log"], outcome("graphs")["log"]
-    assert (
-        eager[:2] == graphs[:2] and eager[2:] != graphs[2:]
-    )  # it was captured at the fourth update
+    eager = outcome("eager")["log"]
+    graphs = outcome("graphs")["log"]
+    # It was captured at the fourth update.
+    assert eager[:2] == graphs[:2]
+    assert eager[2:] != graphs[2:]
 
 
 def test_live_graphs_never_share_a_stream(monkeypatch):
@@ -129,9 +130,8 @@ def card(monkeypatch):
     )
     monkeypatch.setattr(Speed, "choose", lambda cfg: Speed(channels_last=True, folded=True))
     monkeypatch.setattr(torch.Tensor, "__deepcopy__", lambda tensor, memo: tensor.clone())
-    monkeypatch.setattr(
-        mcts_kernel, "halving", mcts_kernel.halving.__wrapped__
-    )  # its cache cannot tell them apart
+    # Its cache cannot tell them apart.
+    monkeypatch.setattr(mcts_kernel, "halving", mcts_kernel.halving.__wrapped__)
     with Card():
         yield
 
@@ -144,10 +144,8 @@ def test_no_command_mixes_devices(flags, card, monkeypatch, capsys):
         command(XTRA + flags + " --eval-every 5 --out run")
     evaluation.main(["run", "--tree", "tree.png", "--at", "1", "--episodes", "2"])
     printed = capsys.readouterr()
-    assert (
-        "after 8 of 8 updates" in printed.out
-        and '"device": "cuda"' in Path("run/config.json").read_text()
-    )
+    assert "after 8 of 8 updates" in printed.out
+    assert '"device": "cuda"' in Path("run/config.json").read_text()
     assert "this GPU has no bf16" in printed.err and "--preset quick" in printed.err
 
 
@@ -269,9 +267,8 @@ def test_a_card_that_cannot_be_used_is_named(monkeypatch, capsys, build, remedy)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert machine.default_device() == "cpu" and not capsys.readouterr().err
     Path("nvidia0").touch()
-    assert (
-        read_command(["--game", "Pong"])[0].preset == "small" and remedy in capsys.readouterr().err
-    )
+    assert read_command(["--game", "Pong"])[0].preset == "small"
+    assert remedy in capsys.readouterr().err
     assert remedy in refusal(train.main, ["--game", "Pong", "--device", "cuda"], ".")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert not machine.unusable_card()

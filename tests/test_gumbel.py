@@ -36,11 +36,12 @@ def options(trees, actions, simulations):
     "case", CASES, ids="{0[actions]} actions, {0[simulations]} simulations".format
 )
 def test_cases(case, kernel):
-    gumbel, trees, N = Gumbel(case["considered"]), len(case["roots"]), case["simulations"] + 1
+    gumbel = Gumbel(case["considered"])
+    trees = len(case["roots"])
+    N = case["simulations"] + 1
     ties = torch.zeros(N, case["actions"], trees)  # the lowest action wins a tie
-    ties[0] = (
-        (-(-torch.tensor(case["gumbel"], dtype=torch.float64)).exp()).exp().T
-    )  # the uniform draws behind them
+    # The uniform draws behind them.
+    ties[0] = (-(-torch.tensor(case["gumbel"], dtype=torch.float64)).exp()).exp().T
     legal = [case["legal"]] * trees
     tree = search(
         case, case["roots"], kernel, N - 1, case["horizon"], gumbel=gumbel, legal=legal, ties=ties
@@ -65,51 +66,42 @@ def test_cases(case, kernel):
     ],
 )
 def test_kernel_grows_the_same_trees_as_the_plain_search(actions, trees, gumbel):
-    tables, roots, drawn = (
-        random_tables(actions),
-        torch.randint(20, (trees,)),
-        options(trees, actions, 14),
-    )
+    tables = random_tables(actions)
+    roots = torch.randint(20, (trees,))
+    drawn = options(trees, actions, 14)
     tables["logits"][::3, 0] = -torch.inf
     plain, kernel = (
         search(tables, roots, kernel, 14, 2, gumbel=gumbel, **drawn) for kernel in (False, True)
     )
     torch.testing.assert_close(kernel._asdict(), plain._asdict())
-    assert plain.prior[
-        plain.parent[1:], plain.action[1:], torch.arange(trees)
-    ].all()  # nothing forbidden was tried
+    # Nothing forbidden was tried.
+    assert plain.prior[plain.parent[1:], plain.action[1:], torch.arange(trees)].all()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("actions, trees", [(4, 4), (6, 1537), (18, 4099)])
 def test_kernel_matches_the_plain_search_on_a_gpu(actions, trees):
-    tables, roots, drawn = (
-        random_tables(actions, 500),
-        torch.randint(500, (trees,)),
-        options(trees, actions, 16),
-    )
+    tables = random_tables(actions, 500)
+    roots = torch.randint(500, (trees,))
+    drawn = options(trees, actions, 16)
     plain, kernel = (
         search(tables, roots, k, 16, device="cuda", gumbel=Gumbel(), **drawn) for k in (False, True)
     )
-    assert (kernel.child == plain.child).all(0).all(
-        0
-    ).float().mean() >= 0.99  # rounding may settle a near tie
+    # Rounding may settle a near tie.
+    assert (kernel.child == plain.child).all(0).all(0).float().mean() >= 0.99
 
 
 def test_halving_by_hand():
-    one, two, three, four = halving(
-        4, 9, torch.device("cpu")
-    ).T.tolist()  # the last is the winner's visits
+    # The last is the winner's visits.
+    one, two, three, four = halving(4, 9, torch.device("cpu")).T.tolist()
     assert (one, two) == (list(range(9)), [0, 0, 1, 1, 2, 2, 3, 3, 4])
     assert (three, four) == ([0, 0, 0, 1, 1, 2, 2, 3, 4], [0, 0, 0, 0, 1, 1, 2, 2, 3])
 
 
 @both
 def test_the_first_action_is_drawn_from_the_prior_or_without_noise_is_its_best(kernel):
-    tables, ties = (
-        flat_tables(3) | {"logits": torch.tensor([[0.1, 0.6, 0.3]]).log()},
-        torch.rand(2, 3, 2000),
-    )
+    tables = flat_tables(3) | {"logits": torch.tensor([[0.1, 0.6, 0.3]]).log()}
+    ties = torch.rand(2, 3, 2000)
     noisy, quiet = (
         search(tables, [0] * 2000, kernel, 1, gumbel=Gumbel(noise=x), ties=ties) for x in (1.0, 0.0)
     )
@@ -120,7 +112,9 @@ def test_the_first_action_is_drawn_from_the_prior_or_without_noise_is_its_best(k
 @pytest.mark.parametrize("seed", range(10))
 def test_with_every_action_tried_the_policy_is_no_worse_than_the_prior(seed):
     torch.manual_seed(seed)
-    tables, roots, gumbel = random_tables(4), torch.arange(20), Gumbel(4, torch.rand(()).item())
+    tables = random_tables(4)
+    roots = torch.arange(20)
+    gumbel = Gumbel(4, torch.rand(()).item())
     tree = search(tables, roots, False, 4, gumbel=gumbel, ties=torch.rand(5, 4, 20))
     q = tables["reward"] + DISCOUNT * tables["value"][tables["next"]]
     assert ((policy(tree, gumbel) - tables["logits"].softmax(1)) * q).sum(1).min() >= -1e-6
@@ -146,7 +140,8 @@ def test_a_nan_ends_the_search_and_shows_in_its_value(kernel):
 @pytest.mark.parametrize("explore", [True, False])
 def test_a_planner_gives_the_improved_policy_of_legal_actions_and_draws_only_to_explore(explore):
     cfg = tiny(gumbel=True, considered=2)
-    model, legal = make_model(cfg, 6).eval(), torch.tensor([True, True, False, True, True, False])
+    model = make_model(cfg, 6).eval()
+    legal = torch.tensor([True, True, False, True, True, False])
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.3)
     observation = torch.randint(256, (1, cfg.stack, 32, 32), dtype=torch.uint8).expand(

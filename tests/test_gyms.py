@@ -36,11 +36,11 @@ class Steps(gym.Env):
     """
 
     def __init__(self, space=None, truncates=False, seeded=True, spoil=""):
-        self.observation_space, self.action_space = (
-            space or spaces.Box(-1, 1, (3,)),
-            spaces.Discrete(2, start=1),
-        )
-        self.truncates, self.seeded, self.spoil = truncates, seeded, spoil
+        self.observation_space = space or spaces.Box(-1, 1, (3,))
+        self.action_space = spaces.Discrete(2, start=1)
+        self.truncates = truncates
+        self.seeded = seeded
+        self.spoil = spoil
 
     def reset(self, *, seed=None, options=None):
         if seed is not None:
@@ -105,7 +105,9 @@ def test_any_observation_is_learned_from(space, shape):
 @pytest.mark.parametrize("truncates", [False, True])
 def test_rewards_are_whole_and_truncation_is_no_terminal(truncates):
     trainer = trainer_at(10, steps(truncates=truncates))
-    replay, first = trainer.replay, slice(0, 40, 4)  # ten steps of the first environment
+    # Ten steps of the first environment.
+    replay = trainer.replay
+    first = slice(0, 40, 4)
     assert replay.reward[first].equal(7.0 * (replay.action[first] + 1))
     assert replay.elapsed[first].tolist() == [0, 1, 2, 3, 4] * 2
     assert replay.terminal[first].tolist() == [False, False, False, False, not truncates] * 2
@@ -122,9 +124,8 @@ def test_frozen_statistics_stay_while_the_weights_learn():
 
 def test_a_random_action_is_held_and_a_searched_one_is_not():
     trainer = trainer_at(40, gyms.fit(tiny(env="CartPole-v1", random_hold=5, random_share=0.5)))
-    random, searched = (
-        trainer.replay.action[:200].view(2, 5, 5, 4).float()
-    )  # [stretches, steps, environments]
+    # [stretches, steps, environments].
+    random, searched = trainer.replay.action[:200].view(2, 5, 5, 4).float()
     assert not random.std(1).any() and random.std(0).any() and searched.std(1).any()
 
 
@@ -186,7 +187,8 @@ def test_it_has_a_preset_of_its_own():
 
 def stop_at(update, cfg, monkeypatch):
     """Begin a run, and leave it as a time limit would."""
-    trainers, advance = [], train.Trainer.advance
+    trainers = []
+    advance = train.Trainer.advance
     with monkeypatch.context() as patch:
         patch.setattr(
             train.Trainer, "advance", lambda self: (trainers.append(self), advance(self))[1]
@@ -204,21 +206,21 @@ def test_a_deterministic_environment_resumes_to_the_same_bits(monkeypatch, capsy
     whole, broken = (tiny(env="CartPole-v1", out=out, **settings) for out in ("whole", "broken"))
     stop_at(5, broken, monkeypatch)
     assert train.train(whole)["env"] == train.train(broken)["env"] == "CartPole-v1"
-    assert (
-        outcome("whole") == outcome("broken") and "not deterministic" not in capsys.readouterr().err
-    )
+    assert outcome("whole") == outcome("broken")
+    assert "not deterministic" not in capsys.readouterr().err
 
 
 def test_any_other_loses_no_experience(monkeypatch, capsys):
     cfg = steps(seeded=False)
     before = stop_at(7, cfg, monkeypatch)
-    after, n = stop_at(12, cfg, monkeypatch), before.steps
+    after = stop_at(12, cfg, monkeypatch)
+    n = before.steps
     assert "Steps-v0 is not deterministic" in capsys.readouterr().err and after.steps > n
     for name in "frame", "action", "reward", "terminal", "elapsed":
         assert getattr(after.replay, name)[:n].equal(getattr(before.replay, name)[:n])
-    assert (
-        before.replay.elapsed[n : n + 4].all() and not after.replay.elapsed[n : n + 4].any()
-    )  # cut, not joined
+    # Cut, not joined.
+    assert before.replay.elapsed[n : n + 4].all()
+    assert not after.replay.elapsed[n : n + 4].any()
     assert before.scores and after.scores[: len(before.scores)] == before.scores
 
 
@@ -232,10 +234,8 @@ def test_a_module_of_ones_own_is_trained_on_and_never_imported_unasked(capsys):
     honest = folder.config_file.read_text()
     folder.config_file.write_text(json.dumps(json.loads(honest) | {"env": "catch:Catch-v0"}))
     report.main(["runs"])
-    assert (
-        "--env MODULE:ID" in refusal(evaluation.main, [folder.path], ".")
-        and "catch" not in sys.modules
-    )
+    assert "--env MODULE:ID" in refusal(evaluation.main, [folder.path], ".")
+    assert "catch" not in sys.modules
     folder.config_file.write_text(honest)
 
     assert "did not learn CartPole-v1" in refusal(
@@ -258,7 +258,8 @@ def test_one_that_does_not_render_is_not_filmed():
 def test_the_example_can_be_won():
     shutil.copy(EXAMPLE, ".")
     sys.path.append(".")
-    env, score = gym.make("catch:Catch-v0"), 0
+    env = gym.make("catch:Catch-v0")
+    score = 0
     env.reset(seed=0)
     for _ in range(60):
         _, reward, over, _, _ = env.step(1 + np.sign(env.unwrapped.column - env.unwrapped.basket))

@@ -51,7 +51,8 @@ def start(arguments, prepare=bool):
         else:
             ending.put(0)
 
-    ending, process = FORK.SimpleQueue(), FORK.Process(target=child)
+    ending = FORK.SimpleQueue()
+    process = FORK.Process(target=child)
     # A child that freed an inherited emulator would abort, because its threads are not forked.
     gc.freeze()
     process.start()
@@ -66,7 +67,8 @@ def command(arguments, prepare=bool):
 
 def at_calls(owner, name, action, *numbers):
     """Have `action` happen just before some calls of a function, counted from 1."""
-    original, count = getattr(owner, name), itertools.count(1)
+    original = getattr(owner, name)
+    count = itertools.count(1)
 
     def watched(*args, **options):
         if next(count) in numbers:
@@ -129,9 +131,8 @@ def test_ctrl_c_inside_a_write(writes):
         signal.raise_signal(signal.SIGINT)
 
     assert command("--out run", lambda: at_calls(Path, "replace", interrupt, *writes)) == 130
-    assert not list(Path().rglob("*.part")) and (
-        writes == (2,) or RunFolder("run").checkpoint()["update"] == 2
-    )
+    assert not list(Path().rglob("*.part"))
+    assert writes == (2,) or RunFolder("run").checkpoint()["update"] == 2
     assert_ends_like_an_unbroken_run()
 
 
@@ -157,10 +158,8 @@ def test_a_log_line_torn_by_a_full_disk_is_written_again():
     assert "cannot write run/metrics.jsonl" in command(
         "--out run", lambda: at_calls(train.Trainer, "learn", fill, 3)
     )
-    assert (
-        not Path("run/metrics.jsonl").read_text().endswith("\n")
-        and len(RunFolder("run").lines()) == 2
-    )
+    assert not Path("run/metrics.jsonl").read_text().endswith("\n")
+    assert len(RunFolder("run").lines()) == 2
     assert_ends_like_an_unbroken_run()
 
 
@@ -240,7 +239,8 @@ def test_seeds_of_one_chain_can_start_together():
 
 
 def test_the_second_of_two_commands_is_refused():
-    running, refused = FORK.Event(), FORK.Event()
+    running = FORK.Event()
+    refused = FORK.Event()
     first = start(
         "--out run",
         lambda: at_calls(train.Trainer, "learn", lambda _: running.set() or refused.wait(60), 4),
@@ -255,9 +255,8 @@ def test_the_second_of_two_commands_is_refused():
 def test_a_paper_checkpoint_is_under_150_megabytes(monkeypatch):
     """With 18 actions, every option, a full replay and the optimisers' state."""
     cfg = config.preset("paper", tcsr=True, decoder=True, all_actions=True)
-    monkeypatch.setattr(
-        config.Config, "frame_shape", (3, 96, 1)
-    )  # frames are not saved, so spare their memory
+    # Frames are not saved, so spare their memory.
+    monkeypatch.setattr(config.Config, "frame_shape", (3, 96, 1))
     monkeypatch.setattr(
         "tcsr_lib.envs.atari.channels_first",
         lambda frames: torch.zeros(4, 3, 96, 1, dtype=torch.uint8),

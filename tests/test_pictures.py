@@ -17,10 +17,8 @@ from tcsr_lib.store.run_folder import Trained
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    home, short = (
-        tmp_path_factory.mktemp("pictures"),
-        dict(steps=20, updates=2, eval_episodes=1, eval_max_frames=120),
-    )
+    home = tmp_path_factory.mktemp("pictures")
+    short = dict(steps=20, updates=2, eval_episodes=1, eval_max_frames=120)
     for name, changes in {
         "a $1_$": {},
         "b": {"all_actions": True, "grey": False},
@@ -45,17 +43,16 @@ def test_one_command_draws_all_three(runs, tmp_path, capsys):
     names = {"--dream": "new/dream.PNG", "--tree": "tree.svg", "--video": "game.gif"}
     flags = [str(word) for flag, name in names.items() for word in (flag, tmp_path / name)]
     evaluation.main([str(runs / "a $1_$"), str(runs / "b"), "--at", "3", "--device", "cpu", *flags])
-    assert (
-        Image.open(tmp_path / "new/dream.PNG").format == "PNG"
-        and "<svg" in (tmp_path / "tree.svg").read_text()
-    )
+    assert Image.open(tmp_path / "new/dream.PNG").format == "PNG"
+    assert "<svg" in (tmp_path / "tree.svg").read_text()
     steps = int(re.search(r"(\d+) steps", capsys.readouterr().out)[1])
     with Image.open(tmp_path / "game.gif") as video:
         assert video.size == (160 + 150, 210) and 20 < video.n_frames <= steps <= 30
 
 
 def test_every_run_dreams_from_the_same_moment_and_actions():
-    agents, unrolled = [agent(), agent(all_actions=True, seed=5)], []
+    agents = [agent(), agent(all_actions=True, seed=5)]
+    unrolled = []
     for each in agents:
         unroll = each.learner.unroll
         each.learner.unroll = lambda *inputs, unroll=unroll: (
@@ -87,11 +84,9 @@ def test_the_tree_marks_the_line_that_begins_with_the_action_taken():
         for box in boxes
         if box.get_bbox_patch().get_linewidth() > 1
     )
-    assert (
-        len(boxes) == 21
-        and [depth for depth, _ in marked] == list(range(len(marked)))
-        and len(marked) > 2
-    )
+    assert len(boxes) == 21
+    assert [depth for depth, _ in marked] == list(range(len(marked)))
+    assert len(marked) > 2
     assert marked[1][1].startswith(
         f"{pictures.action_name(player.cfg, moment.id)}\n"
         f"N {moment.tree.root_visits.max():.0f}  P 0.77"

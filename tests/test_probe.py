@@ -42,9 +42,8 @@ def test_the_addresses_hold_what_the_screen_shows(game):
                 )
         ram, seen = np.array(pairs).T
         assert len(ram) > 100 and ram.std() > 8 and np.corrcoef(ram, seen)[0, 1] > 0.95, name
-        assert np.median(abs(seen - ram - offset[axis])) < 6, (
-            name
-        )  # Pong's paddle moves that far in a frame
+        # Pong's paddle moves that far in a frame.
+        assert np.median(abs(seen - ram - offset[axis])) < 6, name
 
 
 def test_its_frames_are_those_of_training():
@@ -57,7 +56,8 @@ def test_its_frames_are_those_of_training():
 
 def test_it_finds_what_is_linear_and_cannot_learn_noise_by_heart():
     torch.manual_seed(0)
-    x, weights = torch.randn(3, 300, 200), torch.randn(200)
+    x = torch.randn(3, 300, 200)
+    weights = torch.randn(200)
     y = x @ weights
     y[:, ::10] = torch.nan
     assert probe.probe_error(*zip(x, y, strict=True)) < 0.1
@@ -68,7 +68,8 @@ def test_it_finds_what_is_linear_and_cannot_learn_noise_by_heart():
 
 @pytest.mark.slow
 def test_a_trained_agent_knows_where_the_ball_is_and_will_be(tmp_path, monkeypatch, capsys):
-    agent, file = str(Path(__file__).parent.parent / "agents/Breakout"), tmp_path / "probe.jsonl"
+    agent = str(Path(__file__).parent.parent / "agents/Breakout")
+    file = tmp_path / "probe.jsonl"
     monkeypatch.setattr(
         "sys.argv", ["probe.py", agent, agent, "--file", str(file), "--steps", "8000"]
     )

@@ -22,7 +22,9 @@ from tcsr_lib import config
 from tcsr_lib.system.speed import Speed
 
 RELEASED = json.loads((Path(__file__).parent / "data/released_update.json").read_bytes())
-TOLERANCE, B, K = RELEASED["tolerances"], 8, 5
+TOLERANCE = RELEASED["tolerances"]
+B = 8
+K = 5
 
 
 def uniform(name, *shape):
@@ -43,8 +45,10 @@ def give_weights(learner):
 
 
 def make_batch(case):
-    k, left = torch.arange(K + 1)[:, None], torch.tensor(case["steps_left"])
-    alive, frames = k < left, (127.5 + 127 * uniform("frames", B, 27, 12, 12)).to(torch.uint8)
+    k = torch.arange(K + 1)[:, None]
+    left = torch.tensor(case["steps_left"])
+    alive = k < left
+    frames = (127.5 + 127 * uniform("frames", B, 27, 12, 12)).to(torch.uint8)
     reward = (1.5 * uniform("reward", K, B)).round() * alive[:-1]
     fields = {
         "position": torch.arange(B),
@@ -72,7 +76,8 @@ def worst_gap(tensors, summaries):
     """The greatest difference of a summary, over its tensor's length and a thousandth of all their
     lengths.
     """
-    floor, gaps = np.linalg.norm([length for length, _ in summaries.values()]) / 1000, []
+    floor = np.linalg.norm([length for length, _ in summaries.values()]) / 1000
+    gaps = []
     for name, theirs in summaries.items():
         x = tensors[name]
         ours = x.norm().item(), (x * uniform("probe " + name, *x.shape)).sum().item()
@@ -82,10 +87,8 @@ def worst_gap(tensors, summaries):
 
 @torch.no_grad()
 def test_inference():
-    learner, batch = (
-        make_learner(config.preset("efficientzero"), 4).eval(),
-        make_batch(RELEASED["cases"]["frozen"]),
-    )
+    learner = make_learner(config.preset("efficientzero"), 4).eval()
+    batch = make_batch(RELEASED["cases"]["frozen"])
     give_weights(learner)
     latent, memory, value, logits = learner.model.observe(batch.frames[:, :12])
     for k, theirs in enumerate(RELEASED["inference"]):
@@ -104,7 +107,8 @@ def check_update(name, monkeypatch, **changes):
 
     Only the augmentation and the drawing of the batch are replaced.
     """
-    case, theirs = RELEASED["cases"][name], RELEASED["updates"][name]
+    case = RELEASED["cases"][name]
+    theirs = RELEASED["updates"][name]
     cfg = config.preset(
         "efficientzero",
         steps=B,
@@ -113,17 +117,17 @@ def check_update(name, monkeypatch, **changes):
         consistency_weight=case["consistency_weight"],
         **changes,
     )
-    trainer, batch, gradients = train.Trainer(cfg, Speed.choose(cfg)), make_batch(case), {}
+    trainer = train.Trainer(cfg, Speed.choose(cfg))
+    batch = make_batch(case)
+    gradients = {}
     monkeypatch.setattr(tcsr, "augment", lambda frames, shift: frames / 255)
     monkeypatch.setattr(
         config.Config, "learning_rate_at", lambda self, update: case["learning_rate"]
     )
     monkeypatch.setattr(trainer, "fast_sample", lambda: batch)
     give_weights(trainer.learner.train(case["bn"] != "frozen"))
-    before, weights = (
-        copy.deepcopy(trainer.learner.state_dict()),
-        dict(trainer.learner.named_parameters()),
-    )
+    before = copy.deepcopy(trainer.learner.state_dict())
+    weights = dict(trainer.learner.named_parameters())
     for key, weight in weights.items():
         weight.register_hook(
             lambda gradient, key=key: gradients.update({key: gradient.clone()} | gradients)
@@ -161,7 +165,8 @@ def test_pooled_bn_is_not_the_released_update(monkeypatch):
 def test_running_statistics_move_as_often_as_in_the_release(with_tcsr):
     """Each move keeps 0.9 of a running mean, so two that start 1 apart end 0.9^moves apart."""
     cfg = tiny(batch_norm="per_step", tcsr=with_tcsr)
-    learners, batch = [learner := make_learner(cfg, 3), copy.deepcopy(learner)], random_batch(cfg)
+    learners = [learner := make_learner(cfg, 3), copy.deepcopy(learner)]
+    batch = random_batch(cfg)
     for start, learner in enumerate(learners):
         means = {
             name: x.fill_(start)

@@ -31,11 +31,9 @@ def fill(cfg, rows, length, reward=signed_reward, value=value_at):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(atari, "AtariVectorEnv", labelled(length, reward))
         games = atari.Games(cfg, list(range(cfg.envs)), cfg.max_frames)
-    replay, frames, labels = (
-        Replay(cfg, games.legal, cfg.capacity, games.first_frame),
-        games.first_frame,
-        [],
-    )
+    replay = Replay(cfg, games.legal, cfg.capacity, games.first_frame)
+    frames = games.first_frame
+    labels = []
     for _ in range(rows):
         now = [label_of(frame[0]) for frame in frames]
         labels += now
@@ -71,7 +69,8 @@ def test_every_position_decodes_to_what_happened(lengths, envs, rows, cap, unrol
         frame_size=16,
     )
     replay, labels = fill(cfg, rows, length)
-    batch, stored = replay.batch(torch.arange(replay.size)), set(labels)
+    batch = replay.batch(torch.arange(replay.size))
+    stored = set(labels)
     for i, (env, game, t) in enumerate(labels):
         last = max(u for e, g, u in stored if (e, g) == (env, game))
         ended = last + 1 == length(env, game)
@@ -149,16 +148,16 @@ def test_the_reanalysed_share_of_policies(share):
 @pytest.mark.parametrize("imitation", [0.0, 0.25, 1.0])
 def test_offline_targets_lean_to_the_actions_whose_return_beat_the_value(imitation):
     cfg = tiny(imitation=imitation, reanalysed_share=1.0, td_steps=1, unroll=1, discount=0.5)
-    replay, played = Replay(cfg, torch.ones(3, dtype=torch.bool), 5), torch.eye(3)[[0, 1, 2, 0, 1]]
+    replay = Replay(cfg, torch.ones(3, dtype=torch.bool), 5)
+    played = torch.eye(3)[[0, 1, 2, 0, 1]]
     shard = {
         "frame": replay.frame[:5].clone(),
         "reward": torch.tensor([1.0, 0, 1, 0, 0]),
         "elapsed": torch.arange(5),
     }
     replay.put(0, shard | {"acted_policy": played})
-    replay.label(
-        0, torch.full((5, 3), 1 / 3), torch.tensor([1.0, 1, 4, 1, 1]), 0
-    )  # the returns are 1.5, 2, 1.5, 0.5
+    # The returns are 1.5, 2, 1.5, 0.5.
+    replay.label(0, torch.full((5, 3), 1 / 3), torch.tensor([1.0, 1, 4, 1, 1]), 0)
     lean = imitation * torch.tensor([[1], [1], [0], [0]])
     expected = (1 - lean) / 3 + lean * played[:4]
     assert torch.allclose(

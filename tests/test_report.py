@@ -48,7 +48,8 @@ def printed(capsys, *arguments):
 
 @pytest.fixture
 def figures(monkeypatch):
-    save, saved = plots.save, []
+    save = plots.save
+    saved = []
     monkeypatch.setattr(
         plots, "save", lambda figure, path: saved.append(figure) or save(figure, path)
     )
@@ -66,9 +67,9 @@ def test_tcsrs_table_1(capsys):
     assert list(figures) == ["mean", "median", "iqm", "optimality_gap"]
     assert all(figure["low"] is figure["high"] is None for figure in figures.values())  # one seed
     text = printed(capsys)
-    assert (
-        f"tcsr improves on efficientzero: {19.5 / 26:.3f}, over 26" in text and "lacks" not in text
-    )  # and one tie
+    # And one tie.
+    assert f"tcsr improves on efficientzero: {19.5 / 26:.3f}, over 26" in text
+    assert "lacks" not in text
 
 
 def test_xtras_table_3(capsys):
@@ -123,7 +124,8 @@ def test_the_bootstrap_redraws_runs_and_never_games():
 
 
 def test_the_probability_of_improvement_by_hand():
-    x, y = [np.array([1, 3, 5]), np.array([0])], [np.array([3, 4]), np.array([1, 2])]
+    x = [np.array([1, 3, 5]), np.array([0])]
+    y = [np.array([3, 4]), np.array([1, 2])]
     assert stats.improvement(x + y) == pytest.approx((2.5 / 6 + 0) / 2)
 
 
@@ -153,14 +155,11 @@ def test_what_is_left_out_is_named(capsys):
     Path("runs/half/config.json").write_text('{"format": 1}')
     Path("runs/loop").symlink_to(Path("runs").resolve())
     text = printed(capsys, str(first))
-    assert (
-        text.count("Repeated") == 1 and "runs/deeper/again has the settings, game and seed" in text
-    )
-    assert (
-        "Unfinished: runs/half" in text
-        and "A teacher run, so not counted" in text
-        and "14.6 (1)" in text
-    )
+    assert text.count("Repeated") == 1
+    assert "runs/deeper/again has the settings, game and seed" in text
+    assert "Unfinished: runs/half" in text
+    assert "A teacher run, so not counted" in text
+    assert "14.6 (1)" in text
     missing = next(line for line in text.splitlines() if "lacks" in line)
     assert missing.count(",") == 24 and "Pong" not in missing
 
@@ -236,10 +235,8 @@ def test_other_settings_are_never_pooled_and_are_named_by_what_sets_them_apart(c
     expected = {"efficientzero": 1, "tcsr": 2, "tcsr tcsr-weight=0.05": 1, "tcsr tcsr-weight=5": 0}
     assert means(capsys) == pytest.approx(expected)
     text = printed(capsys)
-    assert (
-        "Repeated" not in text
-        and "efficientzero differs from the preset in: sticky-actions=0.25" in text
-    )
+    assert "Repeated" not in text
+    assert "efficientzero differs from the preset in: sticky-actions=0.25" in text
 
 
 def test_what_only_watches_or_has_no_effect_makes_no_variant(capsys):
@@ -306,11 +303,8 @@ def test_a_curve_is_the_mean_and_range_of_the_seeds_and_ends_with_the_evaluation
         finish("Pong", "tcsr", seed, final, log=log)
     printed(capsys, "--plot", "plot.png")
     curve, end = figures[0].axes[0].lines
-    assert curve.get_xydata().tolist() == [[100, 1.5], [200, 3]] and list(end.get_ydata()) == [
-        10,
-        15,
-        20,
-    ]
+    assert curve.get_xydata().tolist() == [[100, 1.5], [200, 3]]
+    assert list(end.get_ydata()) == [10, 15, 20]
     assert {
         tuple(corner) for corner in figures[0].axes[0].collections[0].get_paths()[0].vertices
     } == {*((100, 1), (100, 2), (200, 2), (200, 4))}
@@ -351,9 +345,8 @@ def test_the_csv_has_each_seeds_score_and_keeps_text_as_text(capsys):
         finish("Pong", "xtra", seed, mean)
     finish("=1+1", "xtra", 1, 5)
     odd, pong = csv.DictReader(printed(capsys, "--csv").splitlines())
-    assert [pong[f"seed{seed}"] for seed in range(3)] == ["-20.7", "", "14.6"] and odd[
-        "game"
-    ] == "'=1+1"
+    assert [pong[f"seed{seed}"] for seed in range(3)] == ["-20.7", "", "14.6"]
+    assert odd["game"] == "'=1+1"
     assert float(pong["normalised"]) == pytest.approx(0.5)
     assert "== preset" in printed(capsys, "--csv", "table.csv")
     assert list(csv.DictReader(Path("table.csv").read_text().splitlines())) == [odd, pong]
@@ -366,9 +359,8 @@ def test_another_programs_config_gets_a_note(capsys, content):
     finish("breakout", "TCSR", 0, "30.5")
     Path("runs/other").mkdir()
     Path("runs/other/config.json").write_text(content)
-    assert "config.json is not a run's: runs/other" in printed(capsys) and means(capsys) == {
-        "tcsr": 1
-    }
+    assert "config.json is not a run's: runs/other" in printed(capsys)
+    assert means(capsys) == {"tcsr": 1}
 
 
 def test_a_doubtful_mean_is_named(capsys):

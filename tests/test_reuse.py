@@ -53,7 +53,8 @@ def output(home, *command):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["wheel", "editable"])
 def test_it_installs_no_generic_name_and_works_beside_other_peoples_files(tmp_path, home, how):
-    source, venv = tmp_path / "source", tmp_path / "venv"
+    source = tmp_path / "source"
+    venv = tmp_path / "venv"
     shutil.copytree(ROOT / "tcsr_lib", source / "tcsr_lib", symlinks=True)
     for name in *ROOT.glob("*.py"), "pyproject.toml", "requirements.txt", "README.md":
         shutil.copy(ROOT / name, source)

@@ -32,11 +32,9 @@ def test_cases(case, kernel):
     "actions, trees, horizon", [(3, 1, 5), (6, 13, 2), (18, 259, 5), (40, 7, 1)]
 )
 def test_kernel_grows_the_same_trees_as_the_plain_search(actions, trees, horizon):
-    tables, roots, options = (
-        random_tables(actions),
-        torch.randint(20, (trees,)),
-        random_options(trees, actions),
-    )
+    tables = random_tables(actions)
+    roots = torch.randint(20, (trees,))
+    options = random_options(trees, actions)
     plain, kernel = (
         search(tables, roots, kernel, horizon=horizon, **options) for kernel in (False, True)
     )
@@ -46,11 +44,9 @@ def test_kernel_grows_the_same_trees_as_the_plain_search(actions, trees, horizon
 @both
 @pytest.mark.parametrize("actions", [3, 6, 18, 40])
 def test_a_tree_does_not_depend_on_its_batch(actions, kernel):
-    tables, roots, options = (
-        random_tables(actions),
-        torch.randint(20, (11,)),
-        random_options(11, actions, 12),
-    )
+    tables = random_tables(actions)
+    roots = torch.randint(20, (11,))
+    options = random_options(11, actions, 12)
 
     def visits(which):
         picked = {
@@ -65,7 +61,8 @@ def test_a_tree_does_not_depend_on_its_batch(actions, kernel):
 
 @both
 def test_illegal_actions_get_no_prior_and_no_visits_at_any_depth(kernel):
-    tables, options = random_tables(6), random_options(9, 6)
+    tables = random_tables(6)
+    options = random_options(9, 6)
     tables["reward"] += 50 * ~options["legal"][0]  # tempting for the first tree
     tree = search(tables, torch.arange(9), kernel, **options)
     assert tree.depth.max() > 2
@@ -77,7 +74,8 @@ def test_illegal_actions_get_no_prior_and_no_visits_at_any_depth(kernel):
 @both
 def test_ties_are_uniform_over_legal_actions_or_go_to_the_lowest(kernel):
     trees = 1500
-    legal, roots = torch.tensor([[False, True, True, False, True]] * trees), [0] * trees
+    legal = torch.tensor([[False, True, True, False, True]] * trees)
+    roots = [0] * trees
     first = search(
         flat_tables(5), roots, kernel, 1, legal=legal, ties=torch.rand(2, 5, trees)
     ).root_visits
@@ -118,7 +116,9 @@ def test_any_tree_is_consistent_with_its_model(seed):
     tree = search(
         tables, [3], False, simulations, horizon, **random_options(1, actions, simulations)
     )
-    parent, action, states = tree.parent[:, 0], tree.action[:, 0], [3]
+    parent = tree.parent[:, 0]
+    action = tree.action[:, 0]
+    states = [3]
     for node in range(1, simulations + 1):
         edge = states[parent[node]], action[node]
         states.append(tables["next"][edge])
@@ -130,10 +130,12 @@ def test_any_tree_is_consistent_with_its_model(seed):
 
 @both
 def test_a_logit_of_minus_infinity_forbids_its_action_in_that_state(kernel):
-    tables, options = random_tables(5), random_options(9, 5)
+    tables = random_tables(5)
+    options = random_options(9, 5)
     forbidden = torch.rand(20, 5) < 0.5
     forbidden[torch.arange(20), torch.randint(5, (20,))] = False
-    tables["logits"][forbidden], tables["reward"][forbidden] = -torch.inf, 50
+    tables["logits"][forbidden] = -torch.inf
+    tables["reward"][forbidden] = 50
     tree = search(tables, torch.arange(9), kernel, noise=options["noise"], ties=options["ties"])
     states = torch.arange(9).repeat(21, 1)
     for node in range(1, 21):
@@ -154,7 +156,8 @@ def test_only_minus_infinity_forbids_and_a_dead_end_can_still_grow(kernel, logit
 
 
 def test_peeking_changes_no_tree():
-    tables, options = random_tables(3), random_options(30, 3)
+    tables = random_tables(3)
+    options = random_options(30, 3)
     peeking, blind = (
         search(tables, torch.arange(30) % 20, False, peek=peek, **options) for peek in (True, False)
     )
@@ -164,13 +167,13 @@ def test_peeking_changes_no_tree():
 @pytest.mark.gpu
 @pytest.mark.parametrize("actions, trees", [(4, 4), (6, 1537), (18, 4099), (40, 255)])
 def test_kernel_matches_the_plain_search_on_a_gpu(actions, trees):
-    tables, roots = random_tables(actions, 500), torch.randint(500, (trees,))
+    tables = random_tables(actions, 500)
+    roots = torch.randint(500, (trees,))
     options = random_options(trees, actions, 50)
     plain = search(tables, roots, False, 50, device="cuda", **options)
     kernel, again = (search(tables, roots, True, 50, **options) for _ in range(2))
-    torch.testing.assert_close(
-        kernel._asdict(), again._asdict(), rtol=0, atol=0
-    )  # a race would show here
+    # A race would show here.
+    torch.testing.assert_close(kernel._asdict(), again._asdict(), rtol=0, atol=0)
     same = (kernel.child == plain.child).all(0).all(0)
     assert same.float().mean() >= 0.99  # rounding may settle a near tie the other way
     torch.testing.assert_close(

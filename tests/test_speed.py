@@ -33,9 +33,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 def exact(emulate):
     emulate(Catch)
     torch.compiler.reset()
-    same_draws = inductor_config.patch(
-        fallback_random=True
-    )  # compiled code draws as eager code does
+    # Compiled code draws as eager code does.
+    same_draws = inductor_config.patch(fallback_random=True)
     with same_draws, torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         yield
 
@@ -125,9 +124,8 @@ def test_a_frozen_paper_network_gives_the_plain_outputs(speed, tolerance, device
 def test_folding_motion_changes_neither_the_latents_nor_their_gradients(grey, stack):
     cfg = tiny(grey=grey, stack=stack)
     plain = make_model(cfg, 4).representation
-    folded = deepcopy(
-        Speed(True, folded=True).place(deepcopy(plain), "cpu")
-    )  # a copy must use its own weights
+    # A copy must use its own weights.
+    folded = deepcopy(Speed(True, folded=True).place(deepcopy(plain), "cpu"))
     assert isinstance(plain[0], Motion) and not isinstance(folded[0], Motion)
     frames = torch.rand(8, stack * cfg.channels, 32, 32)
     found = [
@@ -172,16 +170,14 @@ def test_a_channels_last_update_is_the_plain_update():
 @pytest.mark.parametrize("shape", [(12, 5), (12, 5, 2, 3)])
 @pytest.mark.parametrize("compiling", [False, True])
 def test_bn_over_steps_at_once_is_pytorchs_bn_on_each_in_turn(monkeypatch, shape, compiling):
-    ours, theirs = (
-        BatchNorm(5),
-        (torch.nn.BatchNorm1d if len(shape) == 2 else torch.nn.BatchNorm2d)(5),
-    )
+    ours = BatchNorm(5)
+    theirs = (torch.nn.BatchNorm1d if len(shape) == 2 else torch.nn.BatchNorm2d)(5)
     ours.weight.data, ours.bias.data = torch.randn(2, 5)
     theirs.load_state_dict(ours.state_dict())
-    x, probe = (3 * torch.randn(shape) + 1).requires_grad_(), torch.randn(shape)
-    expected = torch.cat(
-        [deepcopy(theirs)(x[:4]), theirs(x[4:8]), theirs(x[8:])]
-    )  # the first is not recorded
+    x = (3 * torch.randn(shape) + 1).requires_grad_()
+    probe = torch.randn(shape)
+    # The first is not recorded.
+    expected = torch.cat([deepcopy(theirs)(x[:4]), theirs(x[4:8]), theirs(x[8:])])
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: compiling)
     with steps_at_once(ours, 3, "per_step", unrecorded=1):
         actual = ours(x)
@@ -196,17 +192,17 @@ def test_the_networks_and_losses_trace_once_as_whole_graphs(monkeypatch):
     Tracing alone needs no C++ compiler.
     """
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    cfg = settings(
-        sweep_batch=4, learning_rate=0.001
-    )  # at ten times that, rounding alone grows past the tolerance
+    # At ten times that, rounding alone grows past the tolerance.
+    cfg = settings(sweep_batch=4, learning_rate=0.001)
     eager = Speed(channels_last=True, folded=True, fused=True)
     traced = trainer_at(1, cfg, dataclasses.replace(eager, compiled=True))
     with torch.compiler.set_stance("fail_on_recompile"):
         while traced.update < 4:
             traced.advance()
+        # As in eval.
         Planner(cfg, traced.speed, traced.model)(
             traced.replay.observations(0, 4), traced.replay.legal
-        )  # as in eval
+        )
     assert_alike(traced, trainer_at(4, cfg, eager), 1e-3)
 
 
@@ -221,7 +217,9 @@ def test_the_compiled_update_has_the_eager_losses_and_gradients(device):
         settings(device=device, encoder="strided", unroll=1, tcsr=False),
         Speed(channels_last=True),
     )
-    learner, batch, results = trainer.learner, trainer.sample(), []
+    learner = trainer.learner
+    batch = trainer.sample()
+    results = []
     for speed in Speed(), Speed(compiled=True):
         torch.manual_seed(1)
         copy = deepcopy(learner)
@@ -240,7 +238,8 @@ def test_a_compiled_frozen_network_gives_the_eager_outputs():
     compiled = Planner(
         trainer.cfg, Speed(channels_last=True, folded=True, compiled=True), trainer.model
     )
-    observation, action = trainer.replay.observations(0, 8), torch.arange(8, device="cuda") % 3
+    observation = trainer.replay.observations(0, 8)
+    action = torch.arange(8, device="cuda") % 3
     root = trainer.acting.observe(observation)
     torch.testing.assert_close(compiled.observe(observation), root, rtol=1e-3, atol=1e-4)
     step = trainer.acting.model.imagine(*root[:2], action)
@@ -262,7 +261,8 @@ def assert_gradients_are_a_plain_cpus(device, speed, monkeypatch):
     """Every parameter's, with the residual encoder. The devices would augment by other draws."""
     monkeypatch.setattr(tcsr, "augment", lambda frames, shift: frames / 255)
     cfg = settings(planes=16, frame_size=48)
-    learner, batch = make_learner(cfg, 3), random_batch(cfg, B=32)
+    learner = make_learner(cfg, 3)
+    batch = random_batch(cfg, B=32)
     for head in (module for module in learner.modules() if isinstance(module, tcsr.Readout)):
         head[-1].reset_parameters()  # at zero, they would pass no gradient on
     expected = loss_gradients(learner, batch, "cpu", Speed())
@@ -415,7 +415,8 @@ def meta_trainer():
 
 
 def test_a_search_and_an_update_read_nothing_back(meta_trainer):
-    noise, ties = torch.empty(8, 18, device="meta"), torch.empty(5, 18, 8, device="meta")
+    noise = torch.empty(8, 18, device="meta")
+    ties = torch.empty(5, 18, 8, device="meta")
     with OnlyMeta():
         replay = meta_trainer.replay
         policy, value, _ = meta_trainer.target.plan(
@@ -450,10 +451,8 @@ def test_captured_graphs_give_the_eager_run(optimiser):
     """Twelve updates, over which the learning rate, β, the replay's size and the frozen weights all
     change.
     """
-    cfg, eager = (
-        settings(device="cuda", optimiser=optimiser),
-        Speed(True, folded=True, fused=True, kernel=True),
-    )
+    cfg = settings(device="cuda", optimiser=optimiser)
+    eager = Speed(True, folded=True, fused=True, kernel=True)
     captured = trainer_at(12, cfg, dataclasses.replace(eager, captured=True))
     assert captured.fast_gradient_step.calls > captured.fast_gradient_step.WARM_UP + 2
     assert_alike(captured, trainer_at(12, cfg, eager), 1e-4)

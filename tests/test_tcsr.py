@@ -77,10 +77,12 @@ def test_the_action_plane_holds_action_over_a():
 
 
 def test_the_lstm_is_pytorchs():
-    prefix, cell = tcsr.ValuePrefix(tiny().architecture), nn.LSTMCell(64, 16)
+    prefix = tcsr.ValuePrefix(tiny().architecture)
+    cell = nn.LSTMCell(64, 16)
     cell.weight_ih, cell.bias_ih = prefix.from_input.parameters()
     cell.weight_hh, cell.bias_hh = prefix.from_hidden.parameters()
-    x, memory = torch.randn(5, 64), torch.randn(5, 32)
+    x = torch.randn(5, 64)
+    memory = torch.randn(5, 32)
     torch.testing.assert_close(
         prefix.remember(prefix.from_input(x), memory)[1], torch.cat(cell(x, memory.chunk(2, 1)), 1)
     )
@@ -88,7 +90,8 @@ def test_the_lstm_is_pytorchs():
 
 def test_the_search_steps_through_the_model_that_learning_unrolls():
     cfg = tiny(unroll=7, resolution=4)
-    learner, batch = awake(cfg).eval(), random_batch(cfg)
+    learner = awake(cfg).eval()
+    batch = random_batch(cfg)
     observation = batch.frames[:, :4]
     latents = learner.unroll(observation / 255, batch.action)
     prefixes = tcsr.to_scalar(learner.predict_prefixes(torch.cat(latents[1:])), 4).view(7, -1)
@@ -133,9 +136,10 @@ def test_scalar_loss_by_hand():
         -0.997 * math.log(0.25) - 0.003 * math.log(0.3),
         -0.997 * math.log(0.15) - 0.003 * math.log(0.1),
     ]
+    # T(3) = 1.003.
     assert tcsr.scalar_loss(logits, torch.tensor([3.0, -3.0]), 1).tolist() == pytest.approx(
         expected
-    )  # T(3) = 1.003
+    )
 
 
 def test_a_finer_resolution_puts_more_bins_in_the_same_span():
@@ -162,17 +166,14 @@ def test_simsiam_and_tcsr_by_hand():
     unrolled = torch.tensor([[1.0, 0], [1, 1], [4, 5]])[:, None].requires_grad_()
     targets = torch.tensor([[0.0, 2], [0, 3], [2, 3]])[:, None].requires_grad_()
     assert bare_head()(unrolled, targets)[:2, 0].tolist() == pytest.approx([0, -(0.5**0.5)])
-    loss = tcsr.tcsr_loss(
-        bare_head(), unrolled, targets
-    )  # changes (0, 1), (3, 4) against (0, 1), (2, 0)
+    # Changes (0, 1), (3, 4) against (0, 1), (2, 0).
+    loss = tcsr.tcsr_loss(bare_head(), unrolled, targets)
     assert loss[:, 0].tolist() == pytest.approx([-1, -0.6])
 
 
 def test_simsiam_sends_no_gradient_to_its_target():
-    online, target = (
-        torch.randn(2, 4, 6, requires_grad=True),
-        torch.randn(2, 4, 6, requires_grad=True),
-    )
+    online = torch.randn(2, 4, 6, requires_grad=True)
+    target = torch.randn(2, 4, 6, requires_grad=True)
     tcsr.SimSiam(6)(online, target).sum().backward()
     assert online.grad.any() and target.grad is None
 
@@ -181,9 +182,11 @@ def test_simsiam_sends_no_gradient_to_its_target():
 def test_the_whole_loss_by_hand(with_tcsr, monkeypatch):
     """Two samples, the second of which ends its episode with its second action."""
     cfg = tiny(tcsr=with_tcsr, value_weight=0.25)
-    learner, batch = make_learner(cfg, 3), random_batch(cfg, B=2)
+    learner = make_learner(cfg, 3)
+    batch = random_batch(cfg, B=2)
     batch.weight[:] = torch.tensor([1.0, 0.5])
-    batch.alive[2:, 1], batch.value_known[3:, 1] = False, False
+    batch.alive[2:, 1] = False
+    batch.value_known[3:, 1] = False
     batch.policy[:] = torch.tensor([0.25, 0.75, 0])
     learner.model.prediction.policy[-1][-1].bias.data = torch.tensor([0.5, 0.25, 0.25]).log()
     monkeypatch.setattr(learner.consistency, "forward", lambda x, y: torch.full((5, 2), -0.5))
@@ -191,7 +194,8 @@ def test_the_whole_loss_by_hand(with_tcsr, monkeypatch):
         monkeypatch.setattr(learner.change, "forward", lambda x, y: torch.full((5, 2), -0.25))
     total, error, figures = learner(batch)
 
-    uniform, policy = math.log(21), 0.25 * math.log(2) + 0.75 * math.log(4)
+    uniform = math.log(21)
+    policy = 0.25 * math.log(2) + 0.75 * math.log(4)
     terms = {  # weight, loss per step, steps that count in each sample
         "value": (0.25, uniform, 6, 3),
         "policy": (1, policy, 6, 2),
@@ -211,14 +215,17 @@ def test_the_whole_loss_by_hand(with_tcsr, monkeypatch):
 
 def test_the_heads_compare_the_right_latents():
     cfg = tiny(tcsr=True, shift=2)
-    learner, batch, seen = awake(cfg), random_batch(cfg), {}
+    learner = awake(cfg)
+    batch = random_batch(cfg)
+    seen = {}
     learner.consistency.register_forward_pre_hook(lambda _, inputs: seen.update(consistency=inputs))
     learner.change.register_forward_pre_hook(lambda _, inputs: seen.update(change=inputs))
     torch.manual_seed(1)
     learner(batch)
 
     torch.manual_seed(1)
-    online, other = tcsr.augment(batch.frames[:, :4], 2), tcsr.augment(batch.frames, 2)
+    online = tcsr.augment(batch.frames[:, :4], 2)
+    other = tcsr.augment(batch.frames, 2)
     unrolled = torch.stack(
         [tcsr.flatten(latent) for latent in learner.unroll(online, batch.action)]
     )
@@ -232,10 +239,14 @@ def test_the_heads_compare_the_right_latents():
 
 def test_garbage_in_masked_targets_changes_no_gradient():
     cfg = tiny(tcsr=True)
-    learner, batch = awake(cfg), random_batch(cfg)
-    batch.alive[2:, :4], batch.value_known[3:, :4] = False, False
+    learner = awake(cfg)
+    batch = random_batch(cfg)
+    batch.alive[2:, :4] = False
+    batch.value_known[3:, :4] = False
     before = gradients(learner, batch)
-    batch.policy[2:, :4], batch.value[3:, :4], batch.prefix[2:, :4] = 50, -1e6, 1e6
+    batch.policy[2:, :4] = 50
+    batch.value[3:, :4] = -1e6
+    batch.prefix[2:, :4] = 1e6
     torch.testing.assert_close(gradients(learner, batch), before, rtol=0, atol=0)
     batch.prefix[1, 0] += 1  # the terminal step's reward does count
     assert not torch.equal(
@@ -245,10 +256,13 @@ def test_garbage_in_masked_targets_changes_no_gradient():
 
 def test_a_sample_of_weight_zero_adds_no_loss():
     cfg = tiny(tcsr=True)
-    learner, batch = awake(cfg), random_batch(cfg)
+    learner = awake(cfg)
+    batch = random_batch(cfg)
     batch.weight[0] = 0
     before = gradients(learner, batch)
-    batch.policy[:, 0], batch.value[:, 0], batch.prefix[:, 0] = 50, -1e6, 1e6
+    batch.policy[:, 0] = 50
+    batch.value[:, 0] = -1e6
+    batch.prefix[:, 0] = 1e6
     torch.testing.assert_close(gradients(learner, batch), before, rtol=0, atol=0)
     assert not learner(batch._replace(weight=torch.zeros(8))).loss.any()
 
@@ -256,10 +270,8 @@ def test_a_sample_of_weight_zero_adds_no_loss():
 def test_the_gradient_scale_applies_once_per_unrolled_step():
     def gradient(scale, k):
         torch.manual_seed(0)
-        learner, observation = (
-            make_learner(tiny(gradient_scale=scale), 3),
-            torch.rand(4, 4, 32, 32, requires_grad=True),
-        )
+        learner = make_learner(tiny(gradient_scale=scale), 3)
+        observation = torch.rand(4, 4, 32, 32, requires_grad=True)
         learner.unroll(observation, torch.randint(3, (5, 4)))[k].square().sum().backward()
         return observation.grad
 
@@ -269,11 +281,12 @@ def test_the_gradient_scale_applies_once_per_unrolled_step():
 
 @pytest.mark.parametrize("with_tcsr", [False, True])
 def test_autocast_gives_every_parameter_nearly_its_float32_gradient(with_tcsr):
-    cfg = tiny(
-        tcsr=with_tcsr, unroll=2, planes=32
-    )  # a cosine of only a few numbers is mostly chance
-    learner, batch = awake(cfg), random_batch(cfg, B=64)
-    exact, rounded = gradients(learner, batch), gradients(learner, batch, Speed(bf16=True))
+    # A cosine of only a few numbers is mostly chance.
+    cfg = tiny(tcsr=with_tcsr, unroll=2, planes=32)
+    learner = awake(cfg)
+    batch = random_batch(cfg, B=64)
+    exact = gradients(learner, batch)
+    rounded = gradients(learner, batch, Speed(bf16=True))
     for name, gradient in exact.items():
         assert rounded[name] is not None, name
         if gradient.norm() > 1e-4:  # a bias before a BN has none
@@ -314,31 +327,35 @@ def test_without_the_heads_block_only_its_weights_are_gone():
 @pytest.mark.parametrize("name", config.PRESETS)
 def test_the_decoder_gives_back_an_observations_shape(name):
     cfg = config.preset(name, decoder=True)
-    learner, observation = (
-        make_learner(cfg, 3),
-        torch.rand(2, cfg.stack * cfg.channels, *cfg.frame_shape[1:]),
-    )
+    learner = make_learner(cfg, 3)
+    observation = torch.rand(2, cfg.stack * cfg.channels, *cfg.frame_shape[1:])
     assert learner.decoder(learner.model.representation(observation)).shape == observation.shape
 
 
 def test_the_decoder_learns_from_real_latents_alone():
     cfg = tiny(decoder=True, decoder_batch=4)
-    learner, batch, seen = awake(cfg), random_batch(cfg), {}
+    learner = awake(cfg)
+    batch = random_batch(cfg)
+    seen = {}
     learner.model.representation.register_forward_hook(
         lambda _, x, y: seen.setdefault("encoder", (x[0], y)) and None
     )
     learner.decoder.register_forward_hook(lambda _, x, y: seen.update(decoder=(x[0], y)))
     figures = learner(batch).figures
-    (observation, latent), (given, decoded) = seen["encoder"], seen["decoder"]
+    (observation, latent) = seen["encoder"]
+    (given, decoded) = seen["decoder"]
     assert torch.equal(given, latent[:4]) and not given.requires_grad
     torch.testing.assert_close(figures["loss_decoder"], (decoded - observation[:4]).square().mean())
 
 
 def test_the_figures_that_show_learning_by_hand():
-    learner, batch = make_learner(tiny(), 3), random_batch(tiny(), B=64)
+    learner = make_learner(tiny(), 3)
+    batch = random_batch(tiny(), B=64)
     batch.policy[0] = torch.tensor([0.5, 0.5, 0])
     batch.rewarded[:] = False
-    batch.rewarded[2, :16], batch.prefix[2] = True, 3  # where a new model predicts 0
+    # Where a new model predicts 0.
+    batch.rewarded[2, :16] = True
+    batch.prefix[2] = 3
     figures = {name: figure.item() for name, figure in learner(batch).figures.items()}
     assert (figures["policy_entropy"], figures["visit_entropy"]) == pytest.approx(
         (math.log(3), math.log(2))

@@ -33,10 +33,10 @@ def short(tmp_path, name, **changes):
 
 @pytest.mark.parametrize("lag, age_of_target", [(True, 3), (False, 6)])
 def test_the_frozen_networks_are_as_old_as_they_should_be(lag, age_of_target):
-    trainer, history = (
-        trainer_at(0, tiny(steps=80, updates=9, acting_every=2, target_every=3, target_lag=lag)),
-        {},
+    trainer = trainer_at(
+        0, tiny(steps=80, updates=9, acting_every=2, target_every=3, target_lag=lag)
     )
+    history = {}
     while trainer.update < 8:
         trainer.advance()
         history[trainer.update] = snapshot(trainer.model)
@@ -47,7 +47,8 @@ def test_the_frozen_networks_are_as_old_as_they_should_be(lag, age_of_target):
 @pytest.mark.parametrize("fold", [False, True])
 def test_a_refreshed_network_gives_the_online_networks_outputs(fold):
     trainer = trainer_at(10, tiny(compile=fold, learning_rate=0.01))
-    observation, action = trainer.replay.observations(0, 8), torch.arange(8) % 3
+    observation = trainer.replay.observations(0, 8)
+    action = torch.arange(8) % 3
     root = trainer.model.eval().observe(observation)
     assert root[2].std() > 1e-4
     torch.testing.assert_close(trainer.acting.observe(observation), root, atol=1e-4, rtol=1e-4)
@@ -69,19 +70,16 @@ def test_acting_and_reanalysis_move_no_bn_statistics():
 
 @pytest.mark.parametrize("update, temperature", [(0, 1), (20, 0.5), (30, 0.25)])
 def test_acting_applies_the_temperature(update, temperature):
-    trainer, visits = (
-        trainer_at(0, tiny(envs=256, steps=2048, frame_size=16)),
-        torch.tensor([0.6, 0.4, 0]),
-    )
+    trainer = trainer_at(0, tiny(envs=256, steps=2048, frame_size=16))
+    visits = torch.tensor([0.6, 0.4, 0])
     trainer.acting = lambda observation, legal: Plan(
         visits.expand(256, 3), torch.zeros(256), torch.zeros(256)
     )
     trainer.update = update
     while trainer.steps < 2048:
         trainer.act()
-    shares = (
-        trainer.replay.action[256:2048].bincount(minlength=3) / 1792
-    )  # the first steps are random
+    # The first steps are random.
+    shares = trainer.replay.action[256:2048].bincount(minlength=3) / 1792
     torch.testing.assert_close(
         shares, visits ** (1 / temperature) / (visits ** (1 / temperature)).sum(), atol=0.03, rtol=0
     )
@@ -100,9 +98,11 @@ def test_a_position_with_no_value_target_keeps_its_priority(emulate):
 @pytest.mark.parametrize("value_target", ["network", "search"])
 def test_a_sweep_labels_every_stored_position_and_no_other(value_target):
     trainer = trainer_at(20, tiny(sweep_batch=48, target_lag=False, value_target=value_target))
-    replay, acted = trainer.replay, trainer.replay.acted_policy.clone()
+    replay = trainer.replay
+    acted = trainer.replay.acted_policy.clone()
     size = replay.size
-    replay.value[:], replay.policy[:] = 99, 99
+    replay.value[:] = 99
+    replay.policy[:] = 99
     while trainer.update == 20:
         trainer.advance()
     assert replay.size % 48 and (replay.value[replay.size :] == 99).all()
@@ -142,10 +142,7 @@ def test_evaluating_more_often_leaves_the_agent_alone_and_the_seed_does_not(tmp_
     assert plain["learner"] == watched["learner"] != other["learner"]
     assert [
         (line["update"], line["eval_max_frames"]) for line in watched["log"] if "eval_score" in line
-    ] == [
-        (4, 400),
-        (8, 400),
-    ]
+    ] == [(4, 400), (8, 400)]
 
 
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
@@ -198,7 +195,8 @@ def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, monkey
 
 def test_the_work_that_the_clock_expects_is_the_work_done(tmp_path):
     cfg = short(tmp_path, "run")
-    trainer, phases = trainer_at(0, cfg), []
+    trainer = trainer_at(0, cfg)
+    phases = []
     while trainer.update < cfg.updates:
         trainer.advance()
         phases.append(trainer.clock.phase)
@@ -210,8 +208,7 @@ def test_the_time_left_allows_for_growing_sweeps_and_forgets_a_slow_start():
     cfg = config.preset("paper", sweep_batch=1000)
     timer = clock.Clock(cfg)
     for update in range(200, 1001, 200):
-        timer.seconds["sweeps"] = (
-            500 + clock.work(cfg, update)["sweeps"]
-        )  # a second a slice, after compiling
+        # A second a slice, after compiling.
+        timer.seconds["sweeps"] = 500 + clock.work(cfg, update)["sweeps"]
         left = timer.left(update)
     assert left == pytest.approx(500 * 51.5 + 100 * 100, rel=0.01)

@@ -99,14 +99,16 @@ def settings(stage, out="run", **changes):
 
 
 def test_collected_data_reads_back_exactly(runs, emulate, monkeypatch):
-    fake, played = labelled(lambda env, game: 7 + env, lambda env, game, t: (t % 3 - 1) * 5), []
+    fake = labelled(lambda env, game: 7 + env, lambda env, game, t: (t % 3 - 1) * 5)
+    played = []
     step = fake.step
     monkeypatch.setattr(
         fake, "step", lambda self, buttons: played.append(buttons) or step(self, buttons)
     )
     emulate(fake)
     xtra.collect("moved/Pong", "data", dataset_steps=125)
-    data, ids = Dataset("data"), np.array([4, 0, 3])[np.array(played)].reshape(2, 20, 3)
+    data = Dataset("data")
+    ids = np.array([4, 0, 3])[np.array(played)].reshape(2, 20, 3)
     assert (data.game, data.shards, data.shard_steps, data.legal.nonzero()[:, 0].tolist()) == (
         "Pong",
         6,
@@ -114,7 +116,8 @@ def test_collected_data_reads_back_exactly(runs, emulate, monkeypatch):
         LEGAL,
     )
     for shard in range(6):
-        arrays, env = data.read(shard), shard % 3
+        arrays = data.read(shard)
+        env = shard % 3
         times = [divmod(i, 7 + env) for i in range(20)]
         assert arrays["frame"][:, 0, 0, :3].tolist() == [[env, game, t] for game, t in times]
         assert arrays["action"].tolist() == ids[shard // 3, :, env].tolist()
@@ -129,7 +132,7 @@ def test_each_snapshot_plays_its_share(runs):
         weights["prediction.policy.1.2.bias"][button] = 50
         files.write_tensors(RunFolder("moved/Pong").snapshot_file(update), weights)
     xtra.collect("moved/Pong", "data", noise_share=0, simulations=20)
-    favourites = [Dataset("data").read(shard).action.mode().values.item() for shard in range(6)]
+    favourites = [Dataset("data").read(shard)["action"].mode().values.item() for shard in range(6)]
     assert favourites == [4, 4, 4, 3, 3, 3]
 
 
@@ -170,7 +173,8 @@ def test_shards_pass_through_a_window_no_faster_than_it_can_hold_them(
 
 
 def test_every_shard_is_sampled_from_a_window_of_fixed_size(runs, monkeypatch):
-    read, seen = Dataset.read, set()
+    read = Dataset.read
+    seen = set()
 
     def marked(data, shard):
         arrays = read(data, shard)
@@ -207,9 +211,8 @@ def test_offline_returns_never_shorten_with_age(runs, emulate):
 def test_an_offline_stage_plays_nothing_until_it_is_scored(runs, stage, games):
     result = train.train(settings(stage, eval_every=6))
     assert (result["method"], result["game"], result["env_steps"]) == (stage, games, 0)
-    assert len(result["scores"]) == 2 * len(games.split("+")) and list(
-        result.get("means", ["Pong"])
-    ) == games.split("+")
+    assert len(result["scores"]) == 2 * len(games.split("+"))
+    assert list(result.get("means", ["Pong"])) == games.split("+")
     sweeps = RunFolder("run").checkpoint()["seconds"]["sweeps"]
     assert (sweeps == 0) == (stage == "student")
 
@@ -261,7 +264,8 @@ def test_the_students_outputs_move_to_its_teachers(runs, emulate):
     """
     for game, action, bin, brightness in ("Pong", 4, 1, 1), ("Qbert", 3, -1, 0):
         folder = RunFolder(f"moved/{game}-teacher")
-        checkpoint, cfg = folder.checkpoint(), folder.config()
+        checkpoint = folder.checkpoint()
+        cfg = folder.config()
         checkpoint["learner"]["model.prediction.policy.1.2.bias"][action] = 50
         checkpoint["learner"]["model.prediction.value.1.2.bias"][
             cfg.support + bin * cfg.resolution
@@ -281,9 +285,8 @@ def test_the_students_outputs_move_to_its_teachers(runs, emulate):
         assert logits.softmax(1)[0, action].item() == pytest.approx(
             replay.policy[:-1, action].mean().item(), abs=0.1
         )
-        assert logits.argmax() == action and estimate.item() == pytest.approx(
-            cfg.discount * value, abs=0.5
-        )
+        assert logits.argmax() == action
+        assert estimate.item() == pytest.approx(cfg.discount * value, abs=0.5)
 
 
 # Stage 4.
@@ -353,7 +356,8 @@ def test_without_mixing_the_data_is_not_needed(runs):
 def test_illegal_actions_are_never_searched_or_played(runs, monkeypatch, stage):
     about = json.loads(Path("moved/Qbert-data/dataset.json").read_text())
     Path("moved/Qbert-data/dataset.json").write_text(json.dumps(about | {"actions": [0, 3, 4, 9]}))
-    search, tried = mcts_kernel.search, {}
+    search = mcts_kernel.search
+    tried = {}
 
     def spy(*args, legal, **options):
         tree = search(*args, legal=legal, **options)
@@ -375,9 +379,8 @@ def test_illegal_actions_are_never_searched_or_played(runs, monkeypatch, stage):
 def test_the_papers_measurements():
     cfg = config.preset("paper")
     measured = [update for update in range(20_000) if cfg.measurement_at(update)[0]]
-    assert measured == [*range(10_000, 10_500), *range(15_000, 15_500)] and cfg.measurement_at(
-        15_499
-    ) == (500, 500)
+    assert measured == [*range(10_000, 10_500), *range(15_000, 15_500)]
+    assert cfg.measurement_at(15_499) == (500, 500)
     assert cfg.snapshot_updates == list(range(10_000, 120_001, 10_000))
 
 
@@ -406,8 +409,10 @@ def test_an_aligned_source_ends_at_one_an_opposed_one_at_zero_and_zero_can_recov
         trainer.model.prediction.policy[-1][-1].bias.data[[3, 4]] = 10
         while trainer.update < until:
             for replay, share in zip(trainer.replays, policies, strict=True):
-                replay.policy[:], replay.reward[:] = 0, 0
-                replay.policy[:, 3], replay.policy[:, 4] = share, 1 - share
+                replay.policy[:] = 0
+                replay.reward[:] = 0
+                replay.policy[:, 3] = share
+                replay.policy[:, 4] = 1 - share
                 replay.acted_policy[:] = replay.policy
             trainer.learn()
         return [replay.task_weight.item() for replay in trainer.replays]
@@ -421,10 +426,8 @@ def test_an_aligned_source_ends_at_one_an_opposed_one_at_zero_and_zero_can_recov
 
 def test_a_source_counts_in_proportion_to_its_weight(runs):
     def gradient(eta):
-        trainer, taken = (
-            trainer_at(1, settings("xtra", task_weights=False, max_gradient_norm=1e6)),
-            [],
-        )
+        trainer = trainer_at(1, settings("xtra", task_weights=False, max_gradient_norm=1e6))
+        taken = []
         trainer.replays[1].task_weight.fill_(eta)
         weight = trainer.model.dynamics.mix[0].weight
         weight.register_hook(taken.append)
@@ -478,7 +481,9 @@ def test_the_update_holds_no_graph_while_task_weights_are_measured(
 ):
     for name in "Stream", "CUDAGraph", "stream", "graph", "synchronize":
         monkeypatch.setattr(torch.cuda, name, lambda *args, **kwargs: mock.MagicMock())
-    trainer, held, cosines = trainer_at(0, settings("xtra"), Speed()), [], xtra.gradient_cosines
+    trainer = trainer_at(0, settings("xtra"), Speed())
+    held = []
+    cosines = xtra.gradient_cosines
     update = trainer.fast_gradient_step = Speed(captured=True).capture(trainer.gradient_step)
     monkeypatch.setattr(
         xtra, "gradient_cosines", lambda *a: held.append(update.graph.replay.called) or cosines(*a)
@@ -493,10 +498,8 @@ def test_the_update_holds_no_graph_while_task_weights_are_measured(
 
 @pytest.mark.gpu
 def test_captured_fine_tuning_sees_new_shards_and_task_weights(runs, measuring_once):
-    cfg, eager = (
-        settings("xtra", device="cuda", tcsr=True),
-        Speed(True, folded=True, fused=True, kernel=True),
-    )
+    cfg = settings("xtra", device="cuda", tcsr=True)
+    eager = Speed(True, folded=True, fused=True, kernel=True)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         captured, plain = (
             trainer_at(12, cfg, speed)
@@ -510,9 +513,8 @@ def test_captured_fine_tuning_sees_new_shards_and_task_weights(runs, measuring_o
 @pytest.mark.parametrize("stage", ["multigame", "student", "xtra"])
 def test_a_stage_stopped_anywhere_resumes_to_the_same_bits(runs, monkeypatch, stage):
     changes = dict(sweep_batch=48, eval_every=7, updates=14, collect_share=1)
-    monkeypatch.setattr(
-        config.Config, "measurement_at", lambda self, update: (update % 5 + 1, 5)
-    )  # so stops fall in one
+    # So stops fall in one.
+    monkeypatch.setattr(config.Config, "measurement_at", lambda self, update: (update % 5 + 1, 5))
     train.train(settings(stage, "whole", **changes))
     assert stopping_often(settings(stage, "pieces", **changes), monkeypatch) > 8
     assert outcome("pieces") == outcome("whole")
@@ -625,9 +627,8 @@ def test_the_chain_can_end_in_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()
     monkeypatch.chdir(tmp_path / "here")
     train.main([*CHAIN, "--out", "."])
-    assert RunFolder(".").result()["method"] == "xtra" and list(
-        tmp_path.glob("Pong-student-*/result.json")
-    )
+    assert RunFolder(".").result()["method"] == "xtra"
+    assert list(tmp_path.glob("Pong-student-*/result.json"))
 
 
 @pytest.mark.parametrize(
@@ -660,10 +661,8 @@ def test_a_stage_that_another_command_has_is_passed_over_and_then_waited_for(
         other.enter_context(RunFolder("runs/Pong-source-smoke-s0").lock())
 
         def wait(_):
-            assert (
-                RunFolder("runs/Qbert-teacher-smoke-s0").result()
-                and not Path("runs/Pong-dataset-smoke-s0").exists()
-            )
+            assert RunFolder("runs/Qbert-teacher-smoke-s0").result()
+            assert not Path("runs/Pong-dataset-smoke-s0").exists()
             other.close()
 
         monkeypatch.setattr(stages.time, "sleep", wait)
@@ -693,7 +692,9 @@ def test_a_stage_that_another_command_has_is_passed_over_and_then_waited_for(
 
 
 def test_no_stage_begins_with_an_earlier_ones_replay_in_memory(tmp_path, monkeypatch, request):
-    replays, left_over, make = weakref.WeakSet(), [], Replay.__init__
+    replays = weakref.WeakSet()
+    left_over = []
+    make = Replay.__init__
     monkeypatch.setattr(
         Replay, "__init__", lambda self, *args: replays.add(self) or make(self, *args)
     )
@@ -775,9 +776,9 @@ def test_the_whole_chain_and_the_multi_game_baseline_on_the_real_emulator(tmp_pa
         "xtra+tcsr",
     ]
     last = RunFolder(tmp_path / "runs/Assault-xtra+tcsr-smoke-s0").lines()[-1]
-    assert (
-        0 <= last["eta_Phoenix"] <= 1 and -1 < last["cosine_Pooyan"] < 1 and last["loss_tcsr"] < 0
-    )
+    assert 0 <= last["eta_Phoenix"] <= 1
+    assert -1 < last["cosine_Pooyan"] < 1
+    assert last["loss_tcsr"] < 0
 
 
 # Bad input.
@@ -796,7 +797,8 @@ def recollected():
     xtra.collect("moved/Pong", "moved/Pong-data", dataset_steps=300)
 
 
-TUNE, TEACH = "--game Alien --xtra --pretrained moved/student", "--offline moved/Pong-data"
+TUNE = "--game Alien --xtra --pretrained moved/student"
+TEACH = "--offline moved/Pong-data"
 
 
 @pytest.mark.parametrize(
