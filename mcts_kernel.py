@@ -80,6 +80,7 @@ def search(
     ties: Tensor | None = None,
     gumbel: Gumbel | None = None,
     value: Tensor | float = 0,
+    fewest: int | None = None,
     kernel: bool | None = None,
     peek: bool | None = None,
     compile: Callable[[Any], Any] = lambda function: function,
@@ -94,6 +95,8 @@ def search(
     noise    [B, A] a Dirichlet draw, mixed into the root's prior so that any action may be tried.
     ties     [simulations + 1, A, B] uniform draws that break ties. By default the lowest wins.
     gumbel   Select by this rule, and not by pUCT. It needs the roots' `value` [B], and no `noise`.
+    fewest   No root allows fewer actions than this, so Gumbel search can try so many at once. By
+             default they are counted, which a CUDA graph cannot do.
     kernel   Use the Triton kernel. By default it is used on CUDA.
     peek     Let the plain search read how deep its trees are. By default it does on a CPU.
     compile  Is applied to `expand`, which holds the model and the small operations around it.
@@ -120,8 +123,13 @@ def search(
 
     # Inference mode saves a CPU some overhead in each small operation.
     with torch.inference_mode() if peek and grow is expand else torch.no_grad():
-        advance(tree, 0, rule, discount, horizon)  # its backup gives the root its first visit
-        for node in range(1, N):
+        made = 0
+        if gumbel:
+            fewest = fewest or int(tree.prior[0].count_nonzero(0).min())
+            made = min(gumbel.considered, simulations, fewest)
+            compile(first_round)(model, tree, latents, memories, gumbel, made, discount, horizon)
+        advance(tree, made, rule, discount, horizon)  # of node 0, this is the root's first visit
+        for node in range(made + 1, N):
             grow(model, tree, latents, memories, numbers[node], horizon)
             advance(tree, node, rule, discount, horizon)
     return tree
@@ -246,8 +254,8 @@ def q_into(tree: Tree, size: int, discount: float) -> Tensor:
     return tree.reward[:size] + discount * tree.value_sum[:size] / tree.visits[:size]
 
 
-def edges_of(tree: Tree, q: Tensor) -> Edges:
-    child = tree.child[: len(q)]
+def edges_of(tree: Tree, q: Tensor, size: int) -> Edges:
+    child = tree.child[:size]
     visited = child.sign().float()
 
     def of_children(array: Tensor) -> Tensor:
@@ -270,7 +278,7 @@ class PUCT(NamedTuple):
     def scores(self, tree: Tree, size: int, discount: float, steps: int) -> Tensor:
         """Of every edge of the `size` nodes that there are: [size, A, B]."""
         q = q_into(tree, size, discount)
-        edges = edges_of(tree, q)
+        edges = edges_of(tree, q, size)
         prior = tree.prior[:size]
 
         stand_in = stand_in_values(tree.parent[:size], edges, steps)
@@ -497,25 +505,33 @@ class Gumbel(NamedTuple):
     floor: float = 1e-8  # the least range of q when it is rescaled
     noise: float = 1.0  # scales the Gumbel draw, which is made from the root's `ties`
     c_visit: float = 50.0  # q is trusted in proportion to this plus the most visits
+    prior_weight: float = 1.0  # below 1, an action that was once written off can come back
+    value_visits: float = 1.0  # that a node's own value counts for, in what an untried edge gets
+
+    def complete(self, tree: Tree, edges: Edges) -> Tensor:
+        """Every edge's q. An unvisited one gets a mix of its node's value and of the others' q."""
+        size = len(edges.q)
+        prior = tree.prior[:size]
+        total = edges.visits.sum(1)
+        mean_q = (prior * edges.q).sum(1) / (prior * edges.visited).sum(1).clamp(min=1e-30)
+        mix = self.value_visits * tree.value[:size] + total * mean_q
+        stand_in = mix / (self.value_visits + total).clamp(min=1)
+        return edges.q.addcmul(stand_in[:, None], 1 - edges.visited)
 
     def improve(self, tree: Tree, edges: Edges) -> Tensor:
         """The logits [size, A, B] of each node's improved policy: its prior, pushed towards q."""
-        size = len(edges.q)
-        prior = tree.prior[:size]
-
-        # An unvisited edge is worth a mix of its node's value and of the visited edges' q.
-        total = edges.visits.sum(1)
-        mean_q = (prior * edges.q).sum(1) / (prior * edges.visited).sum(1).clamp(min=1e-30)
-        stand_in = (tree.value[:size] + total * mean_q) / (1 + total)
-        q = edges.q.addcmul(stand_in[:, None], 1 - edges.visited)
-
+        q = self.complete(tree, edges)
         low = q.amin(1, keepdim=True)
         span = (q.amax(1, keepdim=True) - low).clamp(min=self.floor)
         trust = self.scale * (self.c_visit + edges.visits.amax(1, keepdim=True))
-        return prior.log() + trust / span * (q - low)
+        return self.prior_weight * tree.prior[: len(q)].log() + trust / span * (q - low)
+
+    def draw(self, tree: Tree) -> Tensor:
+        """The root's Gumbel noise [A, B]. With it, the greatest logits are a draw from them."""
+        return -self.noise * (-tree.ties[0].clamp(min=1e-20).log()).log()
 
     def scores(self, tree: Tree, size: int, discount: float, steps: int) -> Tensor:
-        edges = edges_of(tree, q_into(tree, size, discount))
+        edges = edges_of(tree, q_into(tree, size, discount), size)
         logits = self.improve(tree, edges)
         allowed = tree.prior[:size] != 0
 
@@ -526,14 +542,69 @@ class Gumbel(NamedTuple):
         # At the root, take the best of the actions whose turn it is.
         considered = allowed[0].sum(0).clamp(max=self.considered)
         due = halving(self.considered, len(tree.parent), logits.device)[size - 1, considered - 1]
-        draw = -(-tree.ties[0].clamp(min=1e-20).log()).log()
-        scores[0] = torch.where(edges.visits[0] == due, logits[0] + self.noise * draw, -torch.inf)
+        scores[0] = torch.where(edges.visits[0] == due, logits[0] + self.draw(tree), -torch.inf)
         return scores
 
     def policy(self, tree: Tree, discount: float) -> Tensor:
         """The search's result [B, A]: the root's improved policy."""
-        edges = edges_of(tree, q_into(tree, len(tree.parent), discount))
-        return self.improve(tree, edges)[0].T.softmax(1)
+        return self.improve(tree, root_edges(tree, discount))[0].T.softmax(1)
+
+    def value(self, tree: Tree, discount: float) -> Tensor:
+        """What that policy is worth [B]: its mean q."""
+        edges = root_edges(tree, discount)
+        return (self.improve(tree, edges).softmax(1) * self.complete(tree, edges))[0].sum(0)
+
+
+def root_edges(tree: Tree, discount: float) -> Edges:
+    return edges_of(tree, q_into(tree, len(tree.parent), discount), size=1)
+
+
+def first_round(
+    model: Model,
+    tree: Tree,
+    latents: Tensor,
+    memories: Tensor,
+    rule: Gumbel,
+    count: int,
+    discount: float,
+    horizon: int,
+) -> None:
+    """The first `count` simulations, in one call of the model.
+
+    Each tries another of the root's actions, and which it is does not depend on what the others
+    found. The last is left for `advance` to back up, as after any other expansion.
+    """
+    B = latents.shape[1]
+    new = slice(1, count + 1)
+
+    # Select.
+    drawn = rule.prior_weight * tree.prior[0].log() + rule.draw(tree)
+    drawn = drawn.double() + TIED * tree.ties[0]
+    action = drawn.argsort(dim=0, descending=True, stable=True)[:count]  # [count, B]
+    numbers = torch.arange(1, count + 1, device=action.device)[:, None]
+    tree.parent[new] = 0
+    tree.action[new] = action
+    tree.depth[new] = 1
+    tree.child[0].scatter_(0, action, numbers.expand_as(action))
+
+    # Expand.
+    latent, memory, prefix, value, logits = model(
+        torch.cat([latents[0]] * count), torch.cat([memories[0]] * count), action.flatten()
+    )
+    latents[new] = latent.unflatten(0, (count, B))
+    memories[new] = memory.unflatten(0, (count, B)) * (horizon > 1)
+    tree.prefix[new] = prefix.view(count, B)
+    tree.value[new] = value.view(count, B)
+    priors = prior(logits, tree.legal.repeat(1, count))  # [A, count * B]
+    tree.prior[new] = priors.unflatten(1, (count, B)).transpose(0, 1)
+
+    # Back up the root's own value, and then all the new nodes but the last.
+    done = slice(1, count)
+    tree.reward[done] = tree.prefix[done]
+    tree.value_sum[done] = tree.value[done]
+    tree.visits[done] = 1
+    tree.value_sum[0] = tree.value[0] + (tree.reward[done] + discount * tree.value[done]).sum(0)
+    tree.visits[0] = count
 
 
 @functools.cache  # a CUDA graph cannot copy from the host, so the table is made once
@@ -565,13 +636,15 @@ def _gumbel_scores(
     allowed = prior != 0
     total = tl.sum(visits, 1)
     mean_q = tl.sum(prior * q, 1) / tl.maximum(tl.sum(tl.where(visits > 0, prior, 0.0), 1), 1e-30)
-    stand_in = (value + total * mean_q) / (1 + total)
+    mix = rule.value_visits * value + total * mean_q
+    stand_in = mix / tl.maximum(rule.value_visits + total, 1.0)
     q = tl.where(visits > 0, q, stand_in[:, None])
 
     low = tl.min(tl.where(exists, q, float("inf")), 1)
     span = tl.maximum(tl.max(tl.where(exists, q, -float("inf")), 1) - low, rule.floor)
     trust = rule.scale * (rule.c_visit + tl.max(visits, 1))
-    logits = tl.log(tl.maximum(prior, 1e-30)) + (trust / span)[:, None] * (q - low[:, None])
+    logits = rule.prior_weight * tl.log(tl.maximum(prior, 1e-30))
+    logits += (trust / span)[:, None] * (q - low[:, None])
     logits = tl.where(allowed, logits, -1e30)
 
     odds = tl.exp(logits - tl.max(logits, 1)[:, None])

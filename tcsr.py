@@ -54,6 +54,7 @@ class Objective(NamedTuple):
     unroll: int
     horizon: int
     shift: int
+    reuses_latents: bool
     batch_norm: str
     gradient_scale: float
     value_weight: float
@@ -374,6 +375,7 @@ class Batch(NamedTuple):
 
     position: Tensor  # [B] in the replay
     frames: Tensor  # [B, (stack + K) * C, H, W] oldest first
+    latents: Tensor  # [K + 1, B, H * W * C] if they are reused, in place of the K later frames
     weight: Tensor  # [B] undoes the bias of sampling by priority
     task_weight: Tensor  # [B] XTRA's η, and otherwise 1
     action: Tensor  # [K, B]
@@ -502,8 +504,11 @@ class Learner(nn.Module):
         value = value.view(K + 1, B, -1)
         unrolled = flatten(latents).view(K + 1, B, -1)
 
-        # 3. Encode what really happened.
-        targets = flatten(self.encode_targets(batch.frames)).view(K + 1, B, -1)
+        # 3. Encode what really happened, or take what the last search there made of it.
+        if objective.reuses_latents:
+            targets = batch.latents.to(unrolled.dtype)
+        else:
+            targets = flatten(self.encode_targets(batch.frames)).view(K + 1, B, -1)
 
         # 4. Compare.
         log_policy = policy.view(K + 1, B, -1).float().log_softmax(-1)

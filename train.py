@@ -15,6 +15,7 @@ from tcsr import Batch, Learner
 from tcsr_lib import xtra
 from tcsr_lib.config import Config, Names, UserError
 from tcsr_lib.envs import atari, gyms
+from tcsr_lib.explore import Detours
 from tcsr_lib.planner import Plan, Planner, choose, snapshot
 from tcsr_lib.replay import Replay, join
 from tcsr_lib.run import flags, scoring, stages
@@ -43,6 +44,7 @@ class Trainer:
         if not cfg.offline:
             self.games = gyms.start(cfg, range(cfg.envs), cfg.max_frames, "game")
             self.replay = Replay(cfg, self.games.legal, cfg.capacity, self.games.first_frame)
+            self.detours = Detours(cfg.envs, cfg.device)
             self.replays.insert(0, self.replay)
             self.counts.insert(0, cfg.batch_size)
             self.reanalysed.append(self.replay)
@@ -52,8 +54,9 @@ class Trainer:
         learner = Learner(cfg.architecture, cfg.objective, actions=len(self.replays[0].legal))
         self.learner = speed.place(learner, cfg.device)
         self.model = self.learner.model
-        self.acting = Planner(cfg, speed, self.model)
-        self.target = Planner(cfg, speed, self.model)
+        fewest = min(int(replay.legal.sum()) for replay in self.reanalysed or self.replays)
+        self.acting = Planner(cfg, speed, self.model, fewest=fewest)
+        self.target = Planner(cfg, speed, self.model, fewest=fewest)
         self.next_target = snapshot(self.model)  # what a target that lags will get next
         self.optimisers = make_optimisers(cfg, speed, self.learner)
 
@@ -95,7 +98,7 @@ class Trainer:
             self.clock.enter("learning")
             self.sources.swap(self.update)
             return False
-        if self.update % self.cfg.target_every == 0:  # the target network is new
+        if self.update in self.cfg.refreshes:  # the target network is new
             for replay in self.reanalysed:
                 if replay.swept < replay.size:
                     self.reanalyse(replay)
@@ -113,12 +116,16 @@ class Trainer:
             held_since = self.steps - self.steps % (cfg.random_hold * cfg.envs)
             torch.manual_seed(cfg.seed_for("act", held_since))
             plan = Plan.at_random(cfg.envs, replay.legal)
+            epsilon = 1.0
         else:
             torch.manual_seed(cfg.seed_for("act", self.steps))
             plan = self.acting(replay.observations(self.steps, cfg.envs), replay.legal)
+            epsilon = cfg.detours_at(self.update)
         replay.label(self.steps, *plan)
         replay.acted_policy[self.steps : self.steps + cfg.envs] = plan.policy
         action = choose(plan.policy, cfg.temperature_at(self.update))
+        if cfg.detours:
+            action = self.detours.take(action, replay.legal, epsilon)
         self.store(action, self.games.step(action))
 
     def store(self, action: Tensor, step: atari.Step) -> None:
@@ -153,7 +160,7 @@ class Trainer:
 
         if self.update % cfg.acting_every == 0:
             self.acting.load(snapshot(self.model))
-        if self.update % cfg.target_every == 0:
+        if self.update in cfg.refreshes:
             now = snapshot(self.model)
             self.target.load(self.next_target if cfg.target_lag else now)
             self.next_target = now
@@ -190,6 +197,8 @@ class Trainer:
     def follow_schedules(self) -> None:
         cfg = self.cfg
         self.beta.fill_(cfg.beta_at(self.update))
+        for replay in self.reanalysed:
+            replay.set_returns(cfg.discount_at(self.update), cfg.td_steps_at(self.update))
         rate: Any = cfg.learning_rate_at(self.update)
         if self.speed.fused:  # any other optimiser would read a tensor back for every weight
             rate = self.learning_rate.fill_(rate)
@@ -306,6 +315,7 @@ class Trainer:
             if self.cfg.env:  # another environment may not be deterministic
                 names += dataset.ARRAYS
             state["replay"] = {name: getattr(self.replay, name) for name in names}
+            state["detours"] = self.detours.action, self.detours.steps_left
             state["checksum"] = self.games.checksum
             state["scores"] = self.scores
         return state
@@ -313,6 +323,9 @@ class Trainer:
     def load_state_dict(self, state: Json) -> None:
         if not self.cfg.offline:
             self.play_again(state)
+            if self.cfg.detours:
+                self.detours.action.copy_(state["detours"][0])
+                self.detours.steps_left.copy_(state["detours"][1])
         self.update = state["update"]
         self.evaluated = state["evaluated"]
         self.clock.seconds = state["seconds"]

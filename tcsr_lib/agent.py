@@ -28,7 +28,7 @@ class Agent:
         self.legal = torch.tensor(legal, device=self.cfg.device)
         speed = Speed.choose(self.cfg)
         model = speed.place(learner.model, self.cfg.device)
-        self.planner = Planner(self.cfg, speed, model, explore=False)
+        self.planner = Planner(self.cfg, speed, model, explore=False, fewest=sum(legal))
         self.reset()
 
     def reset(self) -> None:
@@ -65,12 +65,12 @@ def evaluate(
     """Play `eval_episodes` whole games side by side: with no model, at random."""
     count = cfg.eval_episodes
     played = Evaluation([0.0] * count, [False] * count, max_frames)
-    planner = Planner(cfg, speed, model, explore=False) if model else None
-    temperature = planner.temperature if planner else 1
 
     # Each game has an emulator of its own, so that it can leave when it ends.
     playing = {i: gyms.start(cfg, [i], max_frames, "evaluation game") for i in range(count)}
     legal = playing[0].legal
+    planner = Planner(cfg, speed, model, explore=False, fewest=int(legal.sum())) if model else None
+    temperature = planner.temperature if planner else 1
     newest = torch.cat([game.first_frame for game in playing.values()])
     frames = [newest.to(cfg.device, copy=True)] * cfg.stack
     policy = Plan.at_random(count, legal).policy.clone()

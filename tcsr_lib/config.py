@@ -1,8 +1,10 @@
 """Every setting, the presets, and the schedules that follow from them."""
 
 import dataclasses
+import functools
 import math
 import zlib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from tcsr import Architecture, Objective
 
 VERSION = "0.3.0"
 MOST = 10_000_000  # steps or updates
+VALUE_TARGETS = "network", "search", "improved"
 Names = tuple[str, ...]
 
 
@@ -89,15 +92,30 @@ QUICK = CPU | dict(  # half an hour of one core
     projector_width=128,
     unroll=3,
     horizon=3,
-    support=50,  # room for a reward on every step, which is worth 33
-    resolution=10,  # most values are below 1, so the bins are fine
+    support=68,  # room for a reward on every step, which is worth 200
+    resolution=5,  # most values are small, so the bins are fine
     value_weight=2.0,  # and their loss counts for more
-    gumbel=True,  # it needs half of pUCT's simulations
+    gumbel=True,  # one step of lookahead, in one call of the model
     simulations=8,
+    considered=8,
+    gumbel_floor=0.001,  # where rewards are rare, actions differ by about 0.005
+    prior_weight=0.9,  # the logits stay bounded
+    value_visits=0.0,  # the value's error can be larger than the differences between actions
+    value_target="improved",  # the network's value is that of all the replay's past play
+    first_discount=0.97,
+    discount=0.995,  # staying alive is worth much
+    first_td_steps=10,
+    td_steps=3,
+    first_temperature=0.25,  # play well from the start
+    detours=0.02,  # and explore by holding actions
+    stored_latents=True,  # an update then encodes a fifth as many observations
+    replacement=True,
+    priority_correction=0.5,  # so that rare rewards count for more
+    reanalysed_share=1.0,
     acting_every=50,
-    target_every=700,  # each refresh costs a sweep of the whole replay
+    first_target_every=100,  # sweeps are frequent while they are cheap
+    target_every=1170,
     target_lag=False,  # with so few refreshes, older weights would be too old
-    td_steps=8,  # and a value must travel further in each
     checkpoint_every=1000,
     dataset_steps=96_000,  # XTRA's datasets are about as long as a run
     dataset_games=4,  # in shorter shards, few games end
@@ -240,6 +258,13 @@ class Config:
     gumbel: bool = setting(False, "Gumbel search in place of pUCT: it needs far fewer simulations")
     considered: int = setting(4, "actions that it considers at the root", 1, 256)
     gumbel_scale: float = setting(0.05, "how far it lets q move the policy", 0, 10)
+    gumbel_floor: float = setting(0.1, "differences in q below this move the policy less", 1e-8, 10)
+    prior_weight: float = setting(1.0, "share of the prior's logits that it keeps", 0.01, 1)
+    value_visits: float = setting(1.0, "weight of a node's value in an untried action's q", 0, 100)
+
+    # Exploring.
+    first_temperature: float = setting(1.0, "of acting, which falls to 0.25", 0.25, 10)
+    detours: float = setting(0.0, "the chance, at first, of holding a random action a while", 0, 1)
 
     # Replay and targets.
     random_share: float = setting(0.02, "share of the steps played before learning", 0, 1)
@@ -247,13 +272,18 @@ class Config:
     collect_share: float = setting(5 / 6, "share of the updates with new steps", 0.01, 1)
     acting_every: int = setting(100, "updates between refreshes of the acting network", 1, MOST)
     target_every: int = setting(200, "updates between target refreshes and their sweeps", 1, MOST)
+    first_target_every: int = setting(0, "if not 0, that gap grows from this", 0, MOST)
     target_lag: bool = setting(True, "give the target network the weights of the refresh before")
-    value_target: str = setting("network", "whose value ends a return", "network", "search")
+    value_target: str = setting("network", "whose value ends a return", *VALUE_TARGETS)
+    first_discount: float = setting(0.0, "if not 0, the returns' discount grows from this", 0, 1)
+    first_td_steps: int = setting(0, "if not 0, returns shorten from this, and not with age", 0, 32)
+    stored_latents: bool = setting(False, "reuse the searches' latents as the consistency targets")
     reanalysed_share: float = setting(0.99, "share of policy targets from the last sweep", 0, 1)
     unroll: int = setting(5, "steps that the model is unrolled for in learning", 1, 32)
     td_steps: int = setting(5, "rewards in the return of fresh data", 1, 32)
     priority_exponent: float = setting(0.6, "how far priorities count; 0: not at all", 0, 1)
     priority_correction: float = setting(1.0, "importance weights' last beta", 0, 1)
+    replacement: bool = setting(False, "draw a batch with replacement, which is quicker")
 
     # Learning.
     batch_size: int = setting(256, "positions in an update", 2, 4096)
@@ -317,6 +347,8 @@ class Config:
             raise UserError("--xtra, --as-source and --offline are different stages: choose one")
         if self.env and self.shares_actions:
             raise UserError("XTRA and --all-actions use Atari's actions, so cannot go with --env")
+        if self.value_target == "improved" and not self.gumbel:
+            raise UserError("--value-target improved needs --gumbel")
         if self.features and self.decoder:
             raise UserError(f"--decoder draws images, and the observations of {self.env} are not")
 
@@ -353,6 +385,12 @@ class Config:
     @property
     def shares_actions(self) -> bool:
         return self.all_actions or self.xtra or self.as_source or bool(self.offline)
+
+    @property
+    def reuses_latents(self) -> bool:
+        """XTRA's student and its fine-tuning learn from data that they never search."""
+        has_labels = self.teachers or (self.pretrained and self.mix_sources)
+        return self.stored_latents and not has_labels
 
     @property
     def inputs(self) -> list[str]:
@@ -437,10 +475,45 @@ class Config:
         """The lower it is, the more often the search's favourite action is played."""
         progress = update / self.collect_updates
         if progress < 0.5:
-            return 1.0
+            return self.first_temperature
         if progress < 0.75:
-            return 0.5
+            return max(self.first_temperature / 2, 0.25)
         return 0.25
+
+    def detours_at(self, update: int) -> float:
+        """ε falls in a line, to 0 at 60% of the updates."""
+        return self.detours * max(0, 1 - update / (0.6 * self.updates))
+
+    def glide(self, first: float, last: float, update: int) -> float:
+        """From `first` to `last` over half the updates, by the same factor in each."""
+        progress = min(1, 2 * update / self.updates)
+        return first ** (1 - progress) * last**progress
+
+    def discount_at(self, update: int) -> float:
+        """Near rewards are quick to learn, and far ones matter in the end (as in BBF)."""
+        if not self.first_discount:
+            return self.discount
+        return 1 - self.glide(1 - self.first_discount, 1 - self.discount, update)
+
+    def td_steps_at(self, update: int) -> int:
+        """Long returns spread values quickly, and short ones depend less on old play."""
+        return round(self.glide(self.first_td_steps or self.td_steps, self.td_steps, update))
+
+    @functools.cached_property
+    def refreshes(self) -> Collection[int]:
+        """The updates that begin with a new target network: 0, 200, 400 ...
+
+        With `first_target_every` the gaps follow the replay's size, and so what a sweep costs.
+        """
+        if self.offline or not self.first_target_every:
+            return range(0, self.updates, self.target_every)
+        updates = set()
+        update = 0
+        while update < self.updates:
+            updates.add(update)
+            in_proportion = self.target_every * self.steps_due(update) // self.capacity
+            update += max(min(self.first_target_every, self.target_every), in_proportion)
+        return updates
 
     def beta_at(self, update: int) -> float:
         """How much of the bias of sampling by priority is undone: from 0.4 to 1."""

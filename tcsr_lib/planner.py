@@ -17,14 +17,15 @@ class Plan(NamedTuple):
     """What searches from B positions found."""
 
     policy: Tensor  # [B, A] better than the network's own, and so its target
-    value: Tensor  # [B] the network's or the search's, as `value_target` says
+    value: Tensor  # [B] as `value_target` says: the network's, the search's or that policy's
     depth: Tensor  # [B] of the tree's deepest node
+    latent: Tensor  # [B, H * W * C] the root's
 
     @staticmethod
     def at_random(B: int, legal: Tensor) -> "Plan":
         """What stands in for a search before learning begins."""
         nothing = torch.zeros(B, device=legal.device)
-        return Plan((legal / legal.sum()).expand(B, -1), nothing, nothing)
+        return Plan((legal / legal.sum()).expand(B, -1), nothing, nothing, nothing[:, None])
 
 
 def choose(policy: Tensor, temperature: float) -> Tensor:
@@ -40,14 +41,25 @@ def snapshot(model: Model) -> Weights:
 
 
 class Planner:
-    def __init__(self, cfg: Config, speed: Speed, model: Model, explore: bool = True) -> None:
+    def __init__(
+        self, cfg: Config, speed: Speed, model: Model, explore: bool = True, fewest: int = 1
+    ) -> None:
+        """Every position will have at least `fewest` legal actions. The more, the quicker."""
         self.cfg = cfg
+        self.fewest = fewest
         self.speed = speed
         self.noise_share = cfg.noise_share if explore else 0.0
         self.gumbel = None
         self.temperature = 0.0  # for playing its best
         if cfg.gumbel:
-            self.gumbel = Gumbel(cfg.considered, cfg.gumbel_scale, floor=0.1, noise=float(explore))
+            self.gumbel = Gumbel(
+                considered=cfg.considered,
+                scale=cfg.gumbel_scale,
+                floor=cfg.gumbel_floor,
+                noise=float(explore),
+                prior_weight=cfg.prior_weight,
+                value_visits=cfg.value_visits,
+            )
             # Gumbel search is deterministic without noise, so greedy play would repeat one game.
             self.temperature = 0.25
         self.rule = self.gumbel or PUCT()
@@ -81,8 +93,12 @@ class Planner:
     def plan(self, observation: Tensor, legal: Tensor, noise: Tensor, ties: Tensor) -> Plan:
         tree, root = self.search(observation, legal, noise, ties)
         policy = self.rule.policy(tree, self.cfg.discount)
-        value = tree.root_value if self.cfg.value_target == "search" else root.value
-        return Plan(policy, value, tree.depth.amax(0).float())
+        value = root.value
+        if self.cfg.value_target == "search":
+            value = tree.root_value
+        if self.cfg.value_target == "improved" and self.gumbel:
+            value = self.gumbel.value(tree, self.cfg.discount)
+        return Plan(policy, value, tree.depth.amax(0).float(), root.latent.flatten(1))
 
     @torch.no_grad()
     def search(
@@ -104,6 +120,7 @@ class Planner:
             ties=ties,
             gumbel=self.gumbel,
             value=root.value if self.gumbel else 0,
+            fewest=self.fewest,
             kernel=self.speed.kernel,
             peek=cfg.device == "cpu" and not self.speed.captured,
             compile=self.speed.compile,

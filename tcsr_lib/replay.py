@@ -19,6 +19,8 @@ from tcsr import Batch
 from tcsr_lib.config import Config, UserError
 from tcsr_lib.envs.atari import Step
 
+LABELS = "policy", "value", "depth"  # the arrays that a sweep fills, or XTRA's teacher
+
 
 class Replay:
     """One game's experience. Without `first_frames` it is offline, and is filled by `put`."""
@@ -49,13 +51,22 @@ class Replay:
         self.policy = zeros(n, len(legal))
         self.value = zeros(n)
         self.depth = zeros(n)  # for the log
+        latent_size = cfg.planes * cfg.architecture.cells if cfg.reuses_latents else 0
+        self.latent = zeros(n, latent_size, dtype=torch.float16)
         self.acted_policy = zeros(n, len(legal))  # acting's, which is never replaced
 
         self.priority = zeros(n)  # 0 where nothing is stored
         self.task_weight = zeros(()) + 1  # XTRA's η
         self.device_size = zeros((), dtype=torch.int64)  # a CUDA graph would freeze `size`
-        J = cfg.unroll + cfg.td_steps + 1
-        self.discounts = cfg.discount ** torch.arange(J, device=cfg.device)
+        J = cfg.unroll + max(cfg.td_steps, cfg.first_td_steps) + 1
+        self.discounts = zeros(J)  # γ^j
+        self.td_steps = zeros((), dtype=torch.int64)
+        self.set_returns(cfg.discount, cfg.td_steps)
+
+    def set_returns(self, discount: float, td_steps: int) -> None:
+        j = torch.arange(len(self.discounts), device=self.cfg.device)
+        self.discounts.copy_(discount**j)
+        self.td_steps.fill_(td_steps)
 
     # Storing.
 
@@ -85,12 +96,16 @@ class Replay:
         self.size = max(self.size, new.stop)
         self.device_size.fill_(self.size)
 
-    def label(self, start: int, policy: Tensor, value: Tensor, depth: Tensor) -> None:
+    def label(
+        self, start: int, policy: Tensor, value: Tensor, depth: Tensor, latent: Tensor
+    ) -> None:
         """Store what searches found."""
         where = slice(start, start + len(value))
         self.policy[where] = policy
         self.value[where] = value
         self.depth[where] = depth
+        if self.cfg.reuses_latents:
+            self.latent[where] = latent
 
     def prioritise(self, position: Tensor, error: Tensor) -> None:
         """Make each position's value error its priority. With a NaN, it keeps the one it has."""
@@ -116,7 +131,25 @@ class Replay:
         return frames.view(len(position), -1, *frames.shape[2:])
 
     def sample(self, count: int, beta: Tensor) -> Batch:
-        """A batch drawn without replacement, with chances p in proportion to priority^α."""
+        """A batch, drawn with chances p in proportion to priority^α.
+
+        A position that is drawn often counts for less: its weight is in proportion to p^-β.
+        """
+        draw = self.draw_with_replacement if self.cfg.replacement else self.draw_distinct
+        position, weight = draw(count, beta)
+        return self.batch(position)._replace(weight=weight)
+
+    def draw_with_replacement(self, count: int, beta: Tensor) -> tuple[Tensor, Tensor]:
+        """Lay the chances end to end, and throw darts at them."""
+        stored = self.priority.sign()
+        p = (self.priority.clamp(min=1e-6).log() * self.cfg.priority_exponent).exp() * stored
+        ends = p.cumsum(0, dtype=torch.float64)
+        darts = torch.rand(count, device=p.device, dtype=torch.float64) * ends[-1]
+        position = torch.searchsorted(ends, darts, right=True)
+        weight = p[position] ** -beta
+        return position, weight / weight.mean()
+
+    def draw_distinct(self, count: int, beta: Tensor) -> tuple[Tensor, Tensor]:
         # The clamp is for speed: a CPU is slow at log(0).
         log_p = self.priority.clamp(min=1e-6).log() * self.cfg.priority_exponent
         log_p = torch.where(self.priority > 0, log_p, -torch.inf)
@@ -125,10 +158,8 @@ class Replay:
         gumbel = -(-torch.rand_like(log_p).clamp(min=1e-20).log()).log()
         position = (log_p + gumbel).topk(count).indices
 
-        # A position that is drawn often counts for less: p^-β, over the batch's greatest.
         drawn = log_p[position]
-        weight = ((drawn.min() - drawn) * beta).exp()
-        return self.batch(position)._replace(weight=weight)
+        return position, ((drawn.min() - drawn) * beta).exp()  # the greatest weight is 1
 
     def batch(self, position: Tensor) -> Batch:
         """The inputs and targets for unrolling K steps from each position [B]."""
@@ -138,9 +169,11 @@ class Replay:
         value, value_known = self.value_targets(ahead, alive, reward)
         # A value prefix is the sum of the rewards so far, and starts again every `horizon` steps.
         prefixes = [stretch.cumsum(0) for stretch in reward[:K].split(self.cfg.horizon)]
+        frames_ahead = 0 if self.cfg.reuses_latents else K
         return Batch(
             position=position,
-            frames=self.frames(position, K, last=alive.sum(0) - 1),
+            frames=self.frames(position, frames_ahead, last=alive.sum(0) - 1),
+            latents=self.latent[ahead[: K + 1]],
             weight=torch.ones_like(reward[0]),
             task_weight=self.task_weight.expand(len(position)),
             action=self.action[ahead[:K]],
@@ -176,8 +209,9 @@ class Replay:
         k = j[: cfg.unroll + 1]
 
         # Old rewards were earned by a worse agent, so n shrinks with age. Offline data has no age.
-        age = (self.device_size - ahead[0]) * self.online
-        n = (cfg.td_steps - age // cfg.off_policy_steps).clamp(min=1)
+        ages = self.online and not cfg.first_td_steps
+        age = (self.device_size - ahead[0]) * ages
+        n = (self.td_steps - age // cfg.off_policy_steps).clamp(min=1)
 
         # After a terminal the value is known to be 0, so a return can stop there. After a cut, or
         # the newest step, nothing is known, so it must stop at the last step that is stored.

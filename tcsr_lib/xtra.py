@@ -18,7 +18,7 @@ from tcsr import Batch, Learner
 from tcsr_lib.config import Config, UserError
 from tcsr_lib.envs import gyms
 from tcsr_lib.planner import Plan, Planner, choose
-from tcsr_lib.replay import Replay, check_fits
+from tcsr_lib.replay import LABELS, Replay, check_fits
 from tcsr_lib.store import compare, dataset
 from tcsr_lib.store.dataset import Dataset
 from tcsr_lib.store.run_folder import RunFolder, load_run
@@ -39,11 +39,12 @@ def collect(run: str, out: str, time_limit: float = 0, **changes: Any) -> None:
     E = cfg.dataset_games
     T = cfg.shard_steps
     check_fits(cfg, T * E, "--dataset-steps")
+    actions = gyms.start(cfg, [0], cfg.max_frames, "game").minimal
     speed = Speed.choose(cfg)
-    planner = Planner(cfg, speed, speed.place(learner.model, cfg.device))
+    planner = Planner(cfg, speed, speed.place(learner.model, cfg.device), fewest=len(actions))
 
     about = {name: getattr(cfg, name) for name in ("game", *compare.FRAME, "shards", "shard_steps")}
-    about["actions"] = gyms.start(cfg, [0], cfg.max_frames, "game").minimal
+    about["actions"] = actions
     about["agent"] = zlib.crc32(b"".join(x.numpy().tobytes() for x in snapshots[-1].values()))
 
     folder = Path(out).expanduser()
@@ -85,7 +86,8 @@ def label(cfg: Config, speed: Speed, deadline: terminal.Deadline) -> None:
         if not shards:
             continue
         teacher_cfg, teacher, _ = load_run(path, device=cfg.device)
-        planner = Planner(teacher_cfg, speed, speed.place(teacher.model, cfg.device))
+        model = speed.place(teacher.model, cfg.device)
+        planner = Planner(teacher_cfg, speed, model, fewest=int(data.legal.sum()))
         T = data.shard_steps
         replay = Replay(teacher_cfg, data.legal.to(cfg.device), T)
         count = min(cfg.sweep_size, T)
@@ -97,7 +99,7 @@ def label(cfg: Config, speed: Speed, deadline: terminal.Deadline) -> None:
             for start in range(0, T, count):
                 plan = planner(replay.observations(start, count), replay.legal)
                 replay.label(start, *(part[: T - start] for part in plan))
-            labels = {name: getattr(replay, name)[:T] for name in Plan._fields}
+            labels = {name: getattr(replay, name)[:T] for name in LABELS}
             files.write_arrays(folder.label_file(data.game, shard), labels)
 
 

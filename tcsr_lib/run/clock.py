@@ -13,7 +13,7 @@ PHASES = "acting", "sweeps", "learning"
 
 def work(cfg: Config, updates: int, offline: int = 0) -> dict[str, int]:
     """The pieces of each phase up to `updates`. A sweep also covers so many `offline` positions."""
-    sweeps = [cfg.steps_due(update) + offline for update in range(0, updates, cfg.target_every)]
+    sweeps = [cfg.steps_due(update) + offline for update in cfg.refreshes if update < updates]
     return {
         "acting": (cfg.steps_due(updates - 1) - cfg.unsearched_steps) // cfg.envs,
         "sweeps": sum(math.ceil(positions / cfg.sweep_size) for positions in sweeps),

@@ -27,6 +27,7 @@ HEADINGS = {
     "envs": "the environment",
     "encoder": "the networks",
     "simulations": "the search",
+    "first_temperature": "exploring",
     "random_share": "replay and targets",
     "batch_size": "learning",
     "eval_episodes": "watching",

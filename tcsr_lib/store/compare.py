@@ -23,6 +23,9 @@ NEEDS = {
     "decoder_batch": "decoder",
     "considered": "gumbel",
     "gumbel_scale": "gumbel",
+    "gumbel_floor": "gumbel",
+    "prior_weight": "gumbel",
+    "value_visits": "gumbel",
     "noise_concentration": "noise_share",
     "priority_correction": "priority_exponent",
     "task_weights": "mix_sources",
@@ -41,9 +44,9 @@ OVERRULES = {
     "xtra": "all_actions",
     "as_source": "all_actions",
     "offline": "all_actions steps envs max_frames random_share random_hold acting_every"
-    " snapshots dataset_steps dataset_games",
+    " snapshots dataset_steps dataset_games first_temperature detours first_target_every",
     "teachers": "noise_concentration noise_share target_lag value_target reanalysed_share"
-    " imitation",
+    " imitation first_discount stored_latents",
 }
 
 
