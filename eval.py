@@ -7,8 +7,8 @@ from tcsr_lib import xtra
 from tcsr_lib.config import UserError, flag
 from tcsr_lib.envs import atari, gyms
 from tcsr_lib.run import flags, scoring, stages
-from tcsr_lib.store import compare
-from tcsr_lib.store.run_folder import Trained, export, load_run
+from tcsr_lib.store import compare, legacy
+from tcsr_lib.store.run_folder import RunFolder, Trained, export, load_run
 from tcsr_lib.system import machine, terminal
 from tcsr_lib.system.speed import Speed
 
@@ -59,7 +59,9 @@ def load(path: str, game: str, env: str, changes: dict[str, Any]) -> Trained:
     """A run, which must have learned the `game` or `env` if one is named."""
     run = load_run(path, **changes)
     if env:
-        changed = compare.differences(run.cfg, gyms.fit(run.cfg.replace(env=env)), compare.FIXED)
+        named = gyms.fit(run.cfg.replace(env=env))
+        named = named.replace(**legacy.reading(RunFolder(path).description(), run.cfg))
+        changed = compare.differences(run.cfg, named, compare.FIXED)
         if changed:
             raise UserError(f"{path} did not learn {env}: {changed}")
     if game:

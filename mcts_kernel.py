@@ -94,9 +94,9 @@ def search(
              infinity also forbids its action, in that state alone, unless that would leave none.
     noise    [B, A] a Dirichlet draw, mixed into the root's prior so that any action may be tried.
     ties     [simulations + 1, A, B] uniform draws that break ties. By default the lowest wins.
-    gumbel   Select by this rule, and not by pUCT. It needs the roots' `value` [B], and no `noise`.
-    fewest   No root allows fewer actions than this, so Gumbel search can try so many at once. By
-             default they are counted, which a CUDA graph cannot do.
+    gumbel   Select by this rule, and not by pUCT. It needs the roots' `value` [B].
+    fewest   Gumbel search may try so many of a root's actions at once. If it has fewer, the spare
+             simulations are wasted. By default they are counted, which a CUDA graph cannot do.
     kernel   Use the Triton kernel. By default it is used on CUDA.
     peek     Let the plain search read how deep its trees are. By default it does on a CPU.
     compile  Is applied to `expand`, which holds the model and the small operations around it.
@@ -264,6 +264,10 @@ def edges_of(tree: Tree, q: Tensor, size: int) -> Edges:
     return Edges(visited, of_children(tree.visits), of_children(q))
 
 
+def root_edges(tree: Tree, discount: float) -> Edges:
+    return edges_of(tree, q_into(tree, len(tree.parent), discount), size=1)
+
+
 class PUCT(NamedTuple):
     """MuZero's selection rule (its appendix B).
 
@@ -305,6 +309,11 @@ class PUCT(NamedTuple):
     def policy(self, tree: Tree, discount: float) -> Tensor:
         """The search's result [B, A]: each action's share of the root's visits."""
         return tree.root_visits / (len(tree.parent) - 1)
+
+    def value(self, tree: Tree, discount: float) -> Tensor:
+        """What that policy is worth [B]: its mean q."""
+        edges = root_edges(tree, discount)
+        return (edges.visits * edges.q)[0].sum(0) / (len(tree.parent) - 1)
 
 
 def stand_in_values(parent: Tensor, edges: Edges, steps: int) -> Tensor:
@@ -382,13 +391,13 @@ def advance_kernel(
 
 @jit(do_not_specialize=["leaf", "horizon", "B"])
 def _advance(
-    tree: Any,
-    rule: Any,
-    schedule: Any,
-    leaf: Any,
-    discount: Any,
-    horizon: Any,
-    B: Any,
+    tree: tl.tuple,
+    rule: tl.tuple,
+    schedule: tl.tensor,
+    leaf: tl.tensor,
+    discount: tl.tensor,
+    horizon: tl.tensor,
+    B: tl.tensor,
     N: tl.constexpr,
     A: tl.constexpr,
     PADDED_N: tl.constexpr,  # the sides of a block must be powers of 2
@@ -484,7 +493,7 @@ def _advance(
 
 
 @jit
-def _q_into(tree: Any, at: Any, mask: Any, discount: Any) -> Any:
+def _q_into(tree: tl.tuple, at: tl.tensor, mask: tl.tensor, discount: tl.tensor) -> tl.tensor:
     """As `q_into`, and 0 outside the mask."""
     value_sum = tl.load(tree.value_sum + at, mask, 0.0)
     visits = tl.load(tree.visits + at, mask, 1.0)
@@ -555,10 +564,6 @@ class Gumbel(NamedTuple):
         return (self.improve(tree, edges).softmax(1) * self.complete(tree, edges))[0].sum(0)
 
 
-def root_edges(tree: Tree, discount: float) -> Edges:
-    return edges_of(tree, q_into(tree, len(tree.parent), discount), size=1)
-
-
 def first_round(
     model: Model,
     tree: Tree,
@@ -585,7 +590,8 @@ def first_round(
     tree.parent[new] = 0
     tree.action[new] = action
     tree.depth[new] = 1
-    tree.child[0].scatter_(0, action, numbers.expand_as(action))
+    allowed = tree.prior[0].gather(0, action) > 0
+    tree.child[0].scatter_(0, action, numbers * allowed)
 
     # Expand.
     latent, memory, prefix, value, logits = model(
@@ -629,9 +635,16 @@ def halving(considered: int, N: int, device: torch.device) -> Tensor:
 
 @jit
 def _gumbel_scores(
-    rule: Any, root: Any, value: Any, prior: Any, visits: Any, q: Any, draw: Any,
-    exists: Any, due: Any,
-) -> Any:  # fmt: skip
+    rule: tl.tuple,
+    root: tl.tensor,
+    value: tl.tensor,
+    prior: tl.tensor,
+    visits: tl.tensor,
+    q: tl.tensor,
+    draw: tl.tensor,
+    exists: tl.tensor,
+    due: tl.tensor,
+) -> tl.tensor:
     """`Gumbel.scores` in the kernel, at one node of each tree: [BLOCK, A]."""
     allowed = prior != 0
     total = tl.sum(visits, 1)

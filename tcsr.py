@@ -22,8 +22,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 HEAD_PLANES = 16  # of the value, policy and prefix heads
-HEAD_WIDTH = 32
 EPSILON = 0.001  # keeps `squash` invertible
+LEAST_UNIT = 2.0**-60  # of scaled rewards, until there has been one
 
 
 class Architecture(NamedTuple):
@@ -33,19 +33,29 @@ class Architecture(NamedTuple):
     channels: int
     frame_size: int
     features: int
+    rows: int
+    columns: int
     encoder: str
     planes: int
     blocks: int
     head_block: bool
+    head_width: int
+    head_max: bool
     one_hot_actions: bool
     lstm_size: int
     support: int
     resolution: int
+    scale_rewards: bool
 
     @property
     def cells(self) -> int:
         """The H * W of a latent."""
         return (self.frame_size // 16) ** 2
+
+    @property
+    def head_inputs(self) -> int:
+        """What `Features` gives."""
+        return HEAD_PLANES * self.cells + (self.planes if self.head_max else 0)
 
 
 class Objective(NamedTuple):
@@ -58,6 +68,7 @@ class Objective(NamedTuple):
     batch_norm: str
     gradient_scale: float
     value_weight: float
+    reward_weight: float
     consistency_weight: float
     projector_width: int
     predictor_width: int
@@ -158,21 +169,28 @@ def blocks(count: int, planes: int) -> list[Block]:
 class Features(nn.Module):
     """The start of a head: a linear layer on each cell of a latent, which is a 1x1 convolution."""
 
-    def __init__(self, planes: int) -> None:
+    def __init__(self, sizes: Architecture) -> None:
         super().__init__()
-        self.thin = dense(planes, HEAD_PLANES)
+        self.thin = dense(sizes.planes, HEAD_PLANES)
+        self.with_max = sizes.head_max
 
     def forward(self, latent: Tensor) -> Tensor:
         cells = flatten(latent).reshape(-1, latent.shape[1])  # [B * H * W, C]
-        return self.thin(cells).relu_().view(len(latent), -1)
+        features = self.thin(cells).relu_().view(len(latent), -1)
+        if not self.with_max:
+            return features
+        # A plane's maximum says that something is there, wherever it is. So what a punch is worth
+        # need not be learned again for each place in the ring.
+        anywhere = F.adaptive_max_pool2d(latent, 1).flatten(1)
+        return torch.cat([features, anywhere], 1)
 
 
 class Readout(nn.Sequential):
     """The end of a head."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
-        last = nn.Linear(HEAD_WIDTH, outputs)
-        super().__init__(dense(inputs, HEAD_WIDTH), relu(), last)
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        last = nn.Linear(width, outputs)
+        super().__init__(dense(inputs, width), relu(), last)
         self.forget()
 
     def forget(self) -> None:
@@ -189,15 +207,8 @@ def representation(sizes: Architecture) -> nn.Sequential:
     inputs = sizes.stack * sizes.channels
     planes = sizes.planes
     half = planes // 2
-    if sizes.features:  # a vector is a picture of one pixel, so these are linear layers
-        return nn.Sequential(
-            Standardise(inputs),
-            conv(inputs, 8 * planes, size=1),
-            relu(),
-            conv(8 * planes, planes * sizes.cells, size=1),
-            relu(),
-            nn.PixelShuffle(sizes.frame_size // 16),
-        )
+    if sizes.features:
+        return board_encoder(sizes)
     if sizes.encoder == "strided":  # it shrinks the picture at once, so that a CPU can afford it
         return nn.Sequential(
             Motion(sizes.channels),
@@ -206,6 +217,18 @@ def representation(sizes: Architecture) -> nn.Sequential:
             conv(half, planes, stride=2),
             relu(),
             conv(planes, planes, stride=2),
+            relu(),
+            *blocks(sizes.blocks, planes),
+        )
+    if sizes.encoder == "pooled":  # likewise, but what it sees depends less on where that is
+        return nn.Sequential(
+            Contrast(sizes.channels),
+            conv(inputs, half, stride=4, size=4),
+            relu(),
+            conv(half, planes, stride=2),
+            relu(),
+            conv(planes, planes),
+            nn.MaxPool2d(2),
             relu(),
             *blocks(sizes.blocks, planes),
         )
@@ -222,6 +245,28 @@ def representation(sizes: Architecture) -> nn.Sequential:
     )
 
 
+def board_encoder(sizes: Architecture) -> nn.Sequential:
+    """h for observations that are no pictures: a grid of numbers, or one cell of them."""
+    inputs = sizes.stack * sizes.channels
+    planes = sizes.planes
+    rows = sizes.rows
+    columns = sizes.columns
+    layers: list[nn.Module] = [Standardise(inputs)]
+    if rows * columns > 1:
+        layers += conv(inputs, planes), relu()
+        while rows * columns > 100:
+            layers += conv(planes, planes, stride=2), relu()
+            rows = (rows + 1) // 2
+            columns = (columns + 1) // 2
+        inputs = planes * rows * columns
+        layers += nn.Flatten(), nn.Unflatten(1, (inputs, 1, 1))
+
+    # On one cell, a convolution is a linear layer.
+    layers += conv(inputs, 8 * planes, size=1), relu()
+    layers += conv(8 * planes, planes * sizes.cells, size=1), relu()
+    return nn.Sequential(*layers, nn.PixelShuffle(sizes.frame_size // 16))
+
+
 class Motion(nn.Module):
     """A stack of frames as its changes, amplified so that a ball stands out, and its last frame."""
 
@@ -235,8 +280,27 @@ class Motion(nn.Module):
         return torch.cat([24 * changes, stack[:, -C:]], 1)
 
 
+class Contrast(nn.Module):
+    """A stack of frames as its changes, and its last frame's difference from the background.
+
+    A console draws a row at a time, so a row's mean will do for its background. A square root then
+    brings faint things nearer to bright ones.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels  # of one frame
+
+    def forward(self, stack: Tensor) -> Tensor:
+        C = self.channels
+        last = stack[:, -C:]
+        changes = stack[:, C:] - stack[:, :-C]
+        x = torch.cat([changes, last - last.mean(3, keepdim=True)], 1)
+        return x * x.abs().add_(1e-4).rsqrt_()
+
+
 class Standardise(nn.Module):
-    """Brings numbers of any scale near 0, by the mean and variance of all batches so far."""
+    """Brings each channel near 0, by the mean and variance of all batches so far."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
@@ -247,8 +311,8 @@ class Standardise(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.training:
             share = 1 / self.batches.add_(1)
-            self.mean.lerp_(x.mean(0), share)
-            self.variance.lerp_((x - self.mean).square().mean(0), share)
+            self.mean.lerp_(x.mean((0, 2, 3))[:, None, None], share)
+            self.variance.lerp_((x - self.mean).square().mean((0, 2, 3))[:, None, None], share)
         scale = torch.where(self.variance > 0, self.variance.rsqrt(), 1)
         return ((x - self.mean) * scale).asinh()  # asinh shrinks outliers
 
@@ -282,12 +346,13 @@ class ValuePrefix(nn.Module):
     def __init__(self, sizes: Architecture) -> None:
         super().__init__()
         width = sizes.lstm_size
-        self.features = Features(sizes.planes)
-        self.from_input = nn.Linear(HEAD_PLANES * sizes.cells, 4 * width)
+        self.features = Features(sizes)
+        self.from_input = nn.Linear(sizes.head_inputs, 4 * width)
         self.from_hidden = nn.Linear(width, 4 * width)
         for weight in [*self.from_input.parameters(), *self.from_hidden.parameters()]:
             nn.init.uniform_(weight, -(width**-0.5), width**-0.5)  # as nn.LSTM starts
-        self.head = nn.Sequential(BatchNorm(width), relu(), Readout(width, 2 * sizes.support + 1))
+        readout = Readout(width, sizes.head_width, 2 * sizes.support + 1)
+        self.head = nn.Sequential(BatchNorm(width), relu(), readout)
 
     def read(self, latent: Tensor) -> Tensor:
         """What a latent adds to the LSTM's gates. It needs no memory, so steps can share a call."""
@@ -302,15 +367,30 @@ class ValuePrefix(nn.Module):
         return hidden, torch.cat([hidden, cell], 1)
 
 
+class Reward(nn.Module):
+    """In place of the value prefix, for a search that is too shallow to gain by one.
+
+    It is a value prefix of one step, and so has nothing to remember.
+    """
+
+    def __init__(self, sizes: Architecture) -> None:
+        super().__init__()
+        self.read = Features(sizes)
+        self.head = Readout(sizes.head_inputs, sizes.head_width, 2 * sizes.support + 1)
+
+    def remember(self, reading: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        return reading, memory
+
+
 class Prediction(nn.Module):
     """f: a latent to the logits of its value and of its policy."""
 
     def __init__(self, sizes: Architecture, actions: int) -> None:
         super().__init__()
-        inputs = HEAD_PLANES * sizes.cells
+        widths = sizes.head_inputs, sizes.head_width
         self.block = Block(sizes.planes) if sizes.head_block else nn.Identity()
-        self.value = nn.Sequential(Features(sizes.planes), Readout(inputs, 2 * sizes.support + 1))
-        self.policy: Any = nn.Sequential(Features(sizes.planes), Readout(inputs, actions))
+        self.value = nn.Sequential(Features(sizes), Readout(*widths, 2 * sizes.support + 1))
+        self.policy: Any = nn.Sequential(Features(sizes), Readout(*widths, actions))
 
     def forward(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         shared = self.block(latent)
@@ -345,8 +425,11 @@ class Model(nn.Module):
         self.actions = actions
         self.representation = representation(sizes)
         self.dynamics = Dynamics(sizes, actions)
-        self.prefix = ValuePrefix(sizes)
+        self.prefix = ValuePrefix(sizes) if sizes.lstm_size else Reward(sizes)
         self.prediction = Prediction(sizes, actions)
+        # The model's rewards and values count in this unit. On Atari it is 1.
+        unit = torch.tensor(LEAST_UNIT if sizes.scale_rewards else 1.0)
+        self.unit = nn.Buffer(unit, persistent=sizes.scale_rewards)
 
     def observe(self, observation: Tensor) -> Root:
         """Begin a search from stacked frames [B, C, H, W] in 0..255."""
@@ -380,6 +463,7 @@ class Batch(NamedTuple):
     task_weight: Tensor  # [B] XTRA's η, and otherwise 1
     action: Tensor  # [K, B]
     prefix: Tensor  # [K, B] the value prefix's target
+    prefix_known: Tensor  # [K, B] whether there is such a target
     rewarded: Tensor  # [K, B] whether the action had a reward
     policy: Tensor  # [K + 1, B, A] the policy's target
     value: Tensor  # [K + 1, B] the value's target
@@ -401,7 +485,7 @@ class Losses(NamedTuple):
 
 def augment(frames: Tensor, shift: int) -> Tensor:
     """uint8 [B, C, H, W] to floats near 0..1, with one random shift and brightness a sample."""
-    if frames.is_floating_point():  # vectors have no place or brightness to change
+    if frames.is_floating_point():  # on a board or in a vector, any change could matter
         return frames / 255
     B, C, H, W = frames.shape
     device = frames.device
@@ -512,14 +596,16 @@ class Learner(nn.Module):
 
         # 4. Compare.
         log_policy = policy.view(K + 1, B, -1).float().log_softmax(-1)
-        value_loss = scalar_loss(value, batch.value, resolution)
+        value_target = batch.value / self.model.unit
+        prefix_target = batch.prefix / self.model.unit
+        value_loss = scalar_loss(value, value_target, resolution)
         policy_loss = -(batch.policy * log_policy).sum(-1)
-        prefix_loss = scalar_loss(prefix, batch.prefix, resolution)
+        prefix_loss = scalar_loss(prefix, prefix_target, resolution)
         consistency_loss = self.consistency(unrolled[1:], targets[1:])
         terms = {
             "value": Term(objective.value_weight, value_loss, batch.value_known),
             "policy": Term(1.0, policy_loss, batch.alive),
-            "prefix": Term(1.0, prefix_loss, batch.alive[:-1]),
+            "prefix": Term(objective.reward_weight, prefix_loss, batch.prefix_known),
             "consistency": Term(objective.consistency_weight, consistency_loss, batch.alive[1:]),
         }
         if self.change is not None:
@@ -542,8 +628,8 @@ class Learner(nn.Module):
             figures["loss_decoder"] = pixel_loss.detach()
 
         with torch.no_grad():
-            error = (to_scalar(value[0], resolution) - batch.value[0]).abs()
-            prefix_error = (to_scalar(prefix, resolution) - batch.prefix).abs()
+            error = (to_scalar(value[0], resolution) - value_target[0]).abs()
+            prefix_error = (to_scalar(prefix, resolution) - prefix_target).abs()
             figures |= signs_of_learning(batch, error, prefix_error, log_policy[0], unrolled[0])
         return Losses(total, error, figures)
 
@@ -660,7 +746,10 @@ class BatchNorm(nn.BatchNorm2d):
     learned scale and shift. Otherwise it uses the running averages of those means and variances.
     """
 
-    recorded: tuple[bool, ...] = (True,)  # for each step in a batch: does it move those averages?
+    def __init__(self, channels: int, **options: Any) -> None:
+        super().__init__(channels, **options)
+        # For each step in a batch: does it move those averages?
+        self.recorded: tuple[bool, ...] = (True,)
 
     def forward(self: Any, x: Tensor) -> Tensor:
         state = self.running_mean, self.running_var, self.weight, self.bias

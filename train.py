@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from tcsr import Batch, Learner
+from tcsr import LEAST_UNIT, Batch, Learner
 from tcsr_lib import xtra
 from tcsr_lib.config import Config, Names, UserError
 from tcsr_lib.envs import atari, gyms
@@ -44,6 +44,7 @@ class Trainer:
         if not cfg.offline:
             self.games = gyms.start(cfg, range(cfg.envs), cfg.max_frames, "game")
             self.replay = Replay(cfg, self.games.legal, cfg.capacity, self.games.first_frame)
+            self.replay.allowed[: cfg.envs] = self.games.first_allowed
             self.detours = Detours(cfg.envs, cfg.device)
             self.replays.insert(0, self.replay)
             self.counts.insert(0, cfg.batch_size)
@@ -54,7 +55,8 @@ class Trainer:
         learner = Learner(cfg.architecture, cfg.objective, actions=len(self.replays[0].legal))
         self.learner = speed.place(learner, cfg.device)
         self.model = self.learner.model
-        fewest = min(int(replay.legal.sum()) for replay in self.reanalysed or self.replays)
+        searched = [window.data for window in windows] if cfg.offline else [self.games]
+        fewest = min(len(game.minimal) for game in searched)  # actions
         self.acting = Planner(cfg, speed, self.model, fewest=fewest)
         self.target = Planner(cfg, speed, self.model, fewest=fewest)
         self.next_target = snapshot(self.model)  # what a target that lags will get next
@@ -78,11 +80,16 @@ class Trainer:
 
     def run(self, session: Session) -> None:
         cfg = self.cfg
-        while self.update < cfg.updates and not session.deadline.passed():
-            if cfg.eval_every and self.update >= self.evaluated + cfg.eval_every:
-                self.evaluate(session)
-            elif self.advance():
-                self.keep_records(session)
+        try:
+            while self.update < cfg.updates and not session.deadline.passed():
+                if cfg.eval_every and self.update >= self.evaluated + cfg.eval_every:
+                    self.evaluate(session)
+                elif self.advance():
+                    self.keep_records(session)
+        except Exception as error:
+            if terminal.is_environments(error):  # all that is ours is still in order
+                session.folder.save(self.state_dict())
+            raise
         session.folder.save(self.state_dict())
 
     def advance(self) -> bool:
@@ -111,21 +118,22 @@ class Trainer:
         self.clock.enter("acting")
         cfg = self.cfg
         replay = self.replay
+        legal = replay.choices(self.steps, cfg.envs)
         if self.steps < cfg.unsearched_steps:
             # A random action is held for as long as its seed stays the same.
             held_since = self.steps - self.steps % (cfg.random_hold * cfg.envs)
             torch.manual_seed(cfg.seed_for("act", held_since))
-            plan = Plan.at_random(cfg.envs, replay.legal)
+            plan = Plan.at_random(legal)
             epsilon = 1.0
         else:
             torch.manual_seed(cfg.seed_for("act", self.steps))
-            plan = self.acting(replay.observations(self.steps, cfg.envs), replay.legal)
+            plan = self.acting(replay.observations(self.steps, cfg.envs), legal)
             epsilon = cfg.detours_at(self.update)
         replay.label(self.steps, *plan)
         replay.acted_policy[self.steps : self.steps + cfg.envs] = plan.policy
         action = choose(plan.policy, cfg.temperature_at(self.update))
         if cfg.detours:
-            action = self.detours.take(action, replay.legal, epsilon)
+            action = self.detours.take(action, legal, epsilon)
         self.store(action, self.games.step(action))
 
     def store(self, action: Tensor, step: atari.Step) -> None:
@@ -142,7 +150,8 @@ class Trainer:
         cfg = self.cfg
         swept = sum(each.swept for each in self.reanalysed)
         torch.manual_seed(cfg.seed_for("sweep", self.update, swept))
-        plan = self.target(replay.observations(replay.swept, cfg.sweep_size), replay.legal)
+        observation = replay.observations(replay.swept, cfg.sweep_size)
+        plan = self.target(observation, replay.choices(replay.swept, cfg.sweep_size))
         stored = min(cfg.sweep_size, replay.size - replay.swept)  # the last slice has room to spare
         replay.label(replay.swept, *(part[:stored] for part in plan))
         replay.swept += stored
@@ -152,6 +161,8 @@ class Trainer:
         self.clock.enter("learning")
         cfg = self.cfg
         self.follow_schedules()
+        if cfg.scale_rewards:
+            self.follow_rewards()
         if self.sources.measuring(self.update):  # XTRA
             self.weigh_sources()
         torch.manual_seed(cfg.seed_for("learn", self.update))
@@ -189,6 +200,8 @@ class Trainer:
 
     def prioritise(self, batch: Batch, error: Tensor) -> None:
         error = torch.where(batch.value_known[0], error, torch.nan)  # no target, so no error
+        if self.cfg.scale_rewards:  # a reward far beyond the unit must not fill every batch
+            error = error.clamp(max=100)
         positions = batch.position.split(self.counts)
         errors = error.split(self.counts)
         for i, replay in enumerate(self.replays):
@@ -198,7 +211,7 @@ class Trainer:
         cfg = self.cfg
         self.beta.fill_(cfg.beta_at(self.update))
         for replay in self.reanalysed:
-            replay.set_returns(cfg.discount_at(self.update), cfg.td_steps_at(self.update))
+            replay.follow_schedules(self.update)
         rate: Any = cfg.learning_rate_at(self.update)
         if self.speed.fused:  # any other optimiser would read a tensor back for every weight
             rate = self.learning_rate.fill_(rate)
@@ -206,6 +219,17 @@ class Trainer:
         if self.model.training and self.update >= cfg.batch_norm_share * cfg.updates:
             self.model.eval()  # from here on, BN uses its running averages
             self.speed.release(self.fast_gradient_step)
+
+    def follow_rewards(self) -> None:
+        """Fit the model's unit to the largest reward so far.
+
+        That puts its values out until it has learned them again. So the unit changes just after a
+        refresh, which leaves the most time before the next, or else for the very first reward.
+        """
+        if self.update in self.cfg.refreshes or self.model.unit == LEAST_UNIT:
+            largest = max(replay.reward.abs().max().item() for replay in self.replays)
+            if largest:
+                self.model.unit.fill_(self.cfg.unit_for(largest))
 
     def weigh_sources(self) -> None:
         """XTRA: compare the games' gradients, on the batch that the update is about to draw."""
@@ -277,6 +301,7 @@ class Trainer:
         line["reward_error"] = line["reward_error"] / rewarded if rewarded else None
         replay = self.replays[0]
         line["search_depth"] = replay.depth[: replay.size].mean().item()
+        line["largest_value"] = (replay.value.abs().max() / self.model.unit).item()
         line["rewards_in_replay"] = int(replay.reward.count_nonzero())
         line["games"] = len(self.scores)
         line["score"] = statistics.fmean(self.scores[-20:]) if self.scores else None
@@ -313,7 +338,7 @@ class Trainer:
             # Atari's frames are not saved: playing the same actions again brings them back.
             names = ["action", "acted_policy", "priority", *Plan._fields]
             if self.cfg.env:  # another environment may not be deterministic
-                names += dataset.ARRAYS
+                names += *dataset.ARRAYS, "allowed"
             state["replay"] = {name: getattr(self.replay, name) for name in names}
             state["detours"] = self.detours.action, self.detours.steps_left
             state["checksum"] = self.games.checksum
@@ -343,14 +368,20 @@ class Trainer:
     def play_again(self, state: Json) -> None:
         """Bring the games and the replay to where they were. An emulator cannot be saved."""
         cfg = self.cfg
-        actions = state["replay"]["action"][: state["env_steps"]].view(-1, cfg.envs)
-        stretches = actions.split(1 + 1000 // cfg.envs)
+        saved = state["replay"]
+        actions = saved["action"][: state["env_steps"]].view(-1, cfg.envs)
+        stretches = actions.split(1 if cfg.env else 1 + 1000 // cfg.envs)
         for stretch in terminal.bar(stretches, f"replaying the games {terminal.TIME_LEFT}"):
+            now = slice(self.steps, self.steps + cfg.envs)
+            if cfg.env and not self.replay.frame[now].cpu().equal(saved["frame"][now]):
+                break  # it has gone another way, where the stored actions may not be allowed
             # Play first and store afterwards, or torch's idle threads spin on the emulator's cores.
             steps = [self.games.step(action) for action in stretch]
             for action, step in zip(stretch, steps, strict=True):
                 self.store(action, step)
-        for name, array in state["replay"].items():
+        self.steps = state["env_steps"]
+        self.replay.admit(slice(0, self.steps))
+        for name, array in saved.items():
             getattr(self.replay, name).copy_(array)
 
         if self.games.checksum == state["checksum"]:
@@ -358,11 +389,17 @@ class Trainer:
         if not cfg.env:
             raise ValueError("its actions no longer give the same frames; has ale-py changed?")
         terminal.warn(f"{cfg.env} is not deterministic: all steps are kept, and episodes are cut")
+        self.games.close()
         self.games = gyms.start(cfg, range(cfg.envs), cfg.max_frames, "game", self.steps)
         self.scores = state["scores"]
         now = slice(self.steps, self.steps + cfg.envs)
         self.replay.frame[now] = self.games.first_frame
+        self.replay.allowed[now] = self.games.first_allowed
         self.replay.elapsed[now] = 0
+
+    def close(self) -> None:
+        if not self.cfg.offline:
+            self.games.close()
 
 
 def make_optimisers(cfg: Config, speed: Speed, learner: Learner) -> list[optim.Optimizer]:
@@ -394,13 +431,11 @@ def train(cfg: Config, *, typed: Names = ()) -> Json | None:
     session = Session(cfg, typed)
     cfg = session.cfg
     folder = session.folder
-    result = folder.result()
+    result = session.finished()
     if result:
-        terminal.say(f"{folder.path} is already finished, with a score of {result['mean']:.1f}.")
         return result
 
-    with session.opened() as checkpoint:
-        trainer = Trainer(cfg, session.speed)
+    with session.opened() as checkpoint, contextlib.closing(Trainer(cfg, session.speed)) as trainer:
         trainer.check_planners()
         if checkpoint:
             with files.reading(folder.checkpoint_file):

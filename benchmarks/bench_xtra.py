@@ -13,7 +13,7 @@ from measure import DEVICE, timed
 from bench import filled_trainer
 from tcsr_lib import config, xtra
 from tcsr_lib.envs.published import DIVERSE
-from tcsr_lib.planner import Plan
+from tcsr_lib.replay import LABELS
 from tcsr_lib.store import compare, dataset
 from tcsr_lib.store.run_folder import RunFolder
 from tcsr_lib.system import files
@@ -30,7 +30,7 @@ def make_student(cfg: config.Config) -> None:
     while trainer.steps < STEPS:
         trainer.act()
     shard = {name: getattr(trainer.replay, name)[:STEPS] for name in dataset.ARRAYS}
-    labels = {name: getattr(trainer.replay, name)[:STEPS] for name in Plan._fields}
+    labels = {name: getattr(trainer.replay, name)[:STEPS] for name in LABELS}
     about = {name: getattr(cfg, name) for name in compare.FRAME}
     about |= {"shards": 1, "shard_steps": STEPS, "actions": trainer.games.minimal}
 

@@ -1,6 +1,6 @@
 """The steps and minutes that `gym` takes to reach a mark, beside Stable-Baselines3's PPO and DQN.
 
-    pip install stable-baselines3 && python experiments/gym_race.py FILE
+    pip install stable-baselines3 sb3-contrib minigrid && python experiments/gym_race.py FILE
 
 Each run has one thread, and becomes a line of FILE. Those already there are not run again.
 """
@@ -25,11 +25,20 @@ from tcsr_lib.envs import gyms
 from tcsr_lib.show.tables import in_columns
 from tcsr_lib.system.machine import hardware, tune_process
 from tcsr_lib.system.speed import Speed
+from tcsr_lib.system.terminal import figure
 from train import Trainer
 
 sys.path.append(str(ROOT / "examples"))
 
-MARKS = {"CartPole-v1": 475, "Acrobot-v1": -120, "catch:Catch-v0": 9}
+MARKS = {
+    "CartPole-v1": 475,
+    "Acrobot-v1": -120,
+    "catch:Catch-v0": 9,
+    "FrozenLake-v1": 0.65,
+    "Taxi-v4": 7,
+    "grids:Empty8x8-v0": 0.9,
+}
+FOR_DQN = list(MARKS)[:3]  # its settings are for these
 METHODS = ["gym", "PPO", "DQN"]
 TITLES = ["environment", "method", "seed", "steps to mark", "minutes", "steps", "minutes", "score"]
 EVERY = 2048  # steps between evaluations
@@ -71,22 +80,37 @@ def ours(env: str, seed: int) -> Stretches:
 
 def theirs(method: str, env: str, seed: int) -> Stretches:
     import stable_baselines3 as sb3
+    from sb3_contrib import MaskablePPO
 
-    task: Any = gym.make(env)
-    policy = "CnnPolicy" if len(task.observation_space.shape) == 3 else "MlpPolicy"
+    cfg = gyms.fit(preset("gym", env=env))
+
+    def make() -> Any:
+        task: Any = gym.make(cfg.env)
+        if cfg.rows > 1:  # a board is too small for their convolutions
+            task = gym.wrappers.FlattenObservation(task)
+        if cfg.masked:  # Taxi
+            taxi = task.unwrapped
+            task.action_masks = lambda: taxi.action_mask(taxi.s)
+        return task
+
+    policy = "CnnPolicy" if cfg.colours else "MlpPolicy"
     settings = DQN if method == "DQN" else {}
-    model = getattr(sb3, method)(policy, task, seed=seed, device="cpu", **settings)
+    kind = MaskablePPO if cfg.masked else getattr(sb3, method)
+    model: Any = kind(policy, make(), seed=seed, device="cpu", **settings)
 
     def epsilon(_: float) -> float:
         return max(LAST_EPSILON, 1 - model.num_timesteps / EXPLORING_STEPS)
 
     def score() -> float:
-        games = gym.make_vec(env, EPISODES, "sync")
+        games = gym.vector.SyncVectorEnv([make] * EPISODES)
         scores = np.zeros(EPISODES)
         playing = np.ones(EPISODES, bool)
-        seen: Any = games.reset(seed=1000 * (seed + 1))[0]
+        seen: Any
+        seen, info = games.reset(seed=1000 * (seed + 1))
         while playing.any():
-            seen, reward, over, cut, _ = games.step(model.predict(seen, deterministic=True)[0])
+            masks = {"action_masks": info["action_mask"]} if cfg.masked else {}
+            action, _ = model.predict(seen, deterministic=True, **masks)
+            seen, reward, over, cut, info = games.step(action)
             scores += reward * playing
             playing &= ~(over | cut)
         return float(scores.mean())
@@ -121,6 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--methods", nargs="+", default=METHODS, choices=METHODS)
+    parser.add_argument("--envs", nargs="+", default=list(MARKS), choices=MARKS)
     args = parser.parse_args()
     tune_process()
     torch.set_num_threads(1)
@@ -128,14 +153,16 @@ def main() -> None:
     rows = map(json.loads, args.file.read_bytes().splitlines())
     done = {(row["method"], row["env"], row["seed"]): row for row in rows}
     table = [TITLES]
-    for env, method, seed in itertools.product(MARKS, args.methods, range(3)):
+    for env, method, seed in itertools.product(args.envs, args.methods, range(3)):
+        if method == "DQN" and env not in FOR_DQN:
+            continue
         row = done.get((method, env, seed))
         if not row:
             row = race(method, env, seed)
             with args.file.open("a") as file:
                 print(json.dumps(row), file=file)
         times = steps_and_minutes(row["reached"]) + steps_and_minutes(row)
-        table.append([env, method, str(seed), *times, f"{row['score']:.1f}"])
+        table.append([env, method, str(seed), *times, figure(row["score"])])
     print(in_columns(table))
 
 

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from tcsr import Learner, flatten
 from tcsr_lib.config import UserError
-from tcsr_lib.envs import atari, gyms
+from tcsr_lib.envs import atari, observations
 from tcsr_lib.show.tables import in_columns
 from tcsr_lib.store.run_folder import Json, load_run
 from tcsr_lib.system import terminal
@@ -87,8 +87,8 @@ class Game(NamedTuple):
 @functools.lru_cache(1)
 def record(game: str, size: int, steps: int) -> list[Game]:
     games: list[Game] = []
-    down = gyms.shrink(210, size)
-    across = gyms.shrink(160, size).T
+    down = observations.shrink(210, size)
+    across = observations.shrink(160, size).T
     while sum(len(each.frames) for each in games) < steps or len(games) < 5:
         moments = list(play(game, seed=len(games) + 1))
         frames = np.array([(down @ each.screen @ across).round() for each in moments], np.uint8)

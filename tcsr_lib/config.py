@@ -8,11 +8,13 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import torch
 
-from tcsr import Architecture, Objective
+from tcsr import LEAST_UNIT, Architecture, Objective, unsquash
 
 VERSION = "0.3.0"
 MOST = 10_000_000  # steps or updates
+ENCODERS = "residual", "strided", "pooled"
 VALUE_TARGETS = "network", "search", "improved"
 Names = tuple[str, ...]
 
@@ -77,7 +79,7 @@ SMALL = CPU | dict(  # an hour of a CPU
     imitation=0.9,  # without it, a teacher can end below random play
 )
 
-QUICK = CPU | dict(  # half an hour of one core
+QUICK = CPU | dict(  # 25 minutes of one core
     updates=17_500,  # what that time allows
     batch_size=64,
     learning_rate=0.003,  # large steps early
@@ -86,12 +88,15 @@ QUICK = CPU | dict(  # half an hour of one core
     collect_share=0.92,  # the last updates have almost no learning rate, so few are set aside
     envs=20,  # an acting step is mostly overhead, whatever its batch
     frame_size=64,  # at 48, Breakout levelled off at half the score
-    planes=32,  # every simulation and every unrolled step pays for these six
+    encoder="pooled",  # it learns what earns a reward in fewer updates
+    head_max=True,  # and so do heads that see a thing wherever it is
+    head_width=64,
+    planes=32,  # every simulation and every unrolled step pays for these four
     head_block=False,
-    lstm_size=32,
     projector_width=128,
     unroll=3,
-    horizon=3,
+    lstm_size=0,  # one step of lookahead has no use for a value prefix
+    reward_weight=4.0,  # rewards are rare, so their loss is small
     support=68,  # room for a reward on every step, which is worth 200
     resolution=5,  # most values are small, so the bins are fine
     value_weight=2.0,  # and their loss counts for more
@@ -100,6 +105,7 @@ QUICK = CPU | dict(  # half an hour of one core
     considered=8,
     gumbel_floor=0.001,  # where rewards are rare, actions differ by about 0.005
     prior_weight=0.9,  # the logits stay bounded
+    uniform_share=0.03,  # and an action that was written off can come back
     value_visits=0.0,  # the value's error can be larger than the differences between actions
     value_target="improved",  # the network's value is that of all the replay's past play
     first_discount=0.97,
@@ -108,6 +114,7 @@ QUICK = CPU | dict(  # half an hour of one core
     td_steps=3,
     first_temperature=0.25,  # play well from the start
     detours=0.02,  # and explore by holding actions
+    absorbing=True,  # a search that looks past a lost life imagines no rewards there
     stored_latents=True,  # an update then encodes a fifth as many observations
     replacement=True,
     priority_correction=0.5,  # so that rare rewards count for more
@@ -126,64 +133,75 @@ QUICK = CPU | dict(  # half an hour of one core
 
 GYM = CPU | dict(  # a small Gymnasium task, in five minutes of one core
     steps=32_000,  # what that time allows
-    updates=3300,
-    batch_size=64,
+    updates=5000,
+    batch_size=128,
     learning_rate=0.002,
+    anneal=True,  # the differences between actions are small, so the weights must settle
+    collect_share=0.95,
     envs=8,
-    max_frames=1000,  # these count steps
-    eval_max_frames=1000,
-    grey=False,  # an observation is taken as it comes
     stack=1,
     shift=0,  # a shift can push a whole cell out of a small picture
     frame_size=32,  # small networks are enough
     planes=16,
-    lstm_size=32,
+    head_block=False,
+    head_width=64,
+    lstm_size=0,
     projector_width=64,
     predictor_width=32,
-    unroll=3,
-    horizon=3,
-    support=70,  # room for unclipped returns
+    unroll=2,
+    support=46,  # room for the largest reward on every step, which is worth 100
+    resolution=5,
     value_weight=2.0,
-    simulations=8,  # few actions need few simulations
+    gumbel=True,  # one step of lookahead. `quick` gives the reasons for what follows
+    simulations=0,
+    considered=8,
+    gumbel_floor=0.001,
+    prior_weight=0.9,
+    uniform_share=0.03,
+    value_visits=0.0,
+    value_target="improved",
+    first_temperature=0.25,
+    detours=0.1,
+    stored_latents=True,
+    replacement=True,
+    reanalysed_share=1.0,
     discount=0.99,  # a cart drifts off its track over hundreds of steps
+    first_td_steps=10,
+    on_policy=True,  # or where chance plays a part, the policy never improves on its habits
     acting_every=20,
-    target_every=100,  # and values must travel back that far
+    first_target_every=25,
+    target_every=80,  # and values must travel back that far
     target_lag=False,
-    td_steps=8,  # longer returns blame good positions for the random play that followed
     random_share=0.1,  # learning starts at the first success
-    random_hold=6,  # and held actions find one sooner
     batch_norm_share=0.2,  # one push changes a value by less than a batch's statistics do
     checkpoint_every=1000,
 )
 
-SMOKE = (
-    CPU
-    | dict(  # every stage of a run in seconds, for tests: all is tiny, and it learns nothing
-        steps=200,
-        updates=40,
-        batch_size=16,
-        learning_rate=0.001,
-        value_weight=1.0,
-        envs=4,
-        max_frames=240,
-        frame_size=32,
-        planes=8,
-        lstm_size=16,
-        support=10,
-        projector_width=32,
-        predictor_width=16,
-        simulations=4,
-        acting_every=5,
-        target_every=10,
-        eval_episodes=2,
-        eval_max_frames=400,
-        log_every=5,
-        checkpoint_every=10,
-        snapshots=2,
-        dataset_steps=240,
-        dataset_games=3,
-        window_steps=120,
-    )
+SMOKE = CPU | dict(  # every stage of a run in seconds, for tests: it learns nothing
+    steps=200,
+    updates=40,
+    batch_size=16,
+    learning_rate=0.001,
+    value_weight=1.0,
+    envs=4,
+    max_frames=240,
+    frame_size=32,
+    planes=8,
+    lstm_size=16,
+    support=10,
+    projector_width=32,
+    predictor_width=16,
+    simulations=4,
+    acting_every=5,
+    target_every=10,
+    eval_episodes=2,
+    eval_max_frames=400,
+    log_every=5,
+    checkpoint_every=10,
+    snapshots=2,
+    dataset_steps=240,
+    dataset_games=3,
+    window_steps=120,
 )
 
 PRESETS: dict[str, dict[str, Any]] = dict(
@@ -197,6 +215,21 @@ PRESETS: dict[str, dict[str, Any]] = dict(
 )
 
 
+# With --env, every preset has these.
+ANY_ENV = dict(
+    max_frames=0,  # the environment's own limit
+    eval_max_frames=0,
+    grey=False,  # two colours can have the same grey
+    keep_final=True,
+    scale_rewards=True,
+    absorbing=True,
+)
+
+
+def preset_settings(name: str, env: str) -> dict[str, Any]:
+    return PRESETS.get(name, {}) | (ANY_ENV if env else {})
+
+
 def setting(default: Any, help: str, *allowed: Any) -> Any:
     """A setting is also a flag. `allowed` are a number's limits, or a word's choices."""
     return dataclasses.field(default=default, metadata={"help": help, "allowed": allowed})
@@ -207,6 +240,7 @@ class Config:
     # The run.
     game: str = setting("Breakout", "the Atari game")
     env: str = setting("", "in place of --game: a Gymnasium environment, as ID or MODULE:ID")
+    env_options: Names = setting((), "keywords for gymnasium.make, such as is_slippery=False")
     tcsr: bool = setting(False, "add the loss on the change between latents")
     xtra: bool = setting(False, "pretrain on other games, then fine-tune")
     preset: str = setting("paper", "where the other settings start from", *PRESETS)
@@ -228,29 +262,41 @@ class Config:
 
     # The environment.
     envs: int = setting(4, "games played side by side", 1, 256)
-    max_frames: int = setting(12_000, "frames at which a training game is cut", 4, 1_000_000)
+    max_frames: int = setting(12_000, "frames at which a training game is cut", 0, 1_000_000)
     frame_size: int = setting(96, "height and width of a frame, a multiple of 16", 16, 256)
     grey: bool = setting(False, "grey frames in place of RGB")
     stack: int = setting(4, "frames in an observation", 1, 16)
     sticky_actions: float = setting(0.0, "the chance that a frame repeats the action before", 0, 1)
     all_actions: bool = setting(False, "give the networks all 18 actions, as XTRA always does")
-    features: int = 0  # no flag, as it follows from `env`: the numbers in a vector observation
-    colours: int = 0  # likewise: the channels of its images
+    keep_final: bool = setting(False, "with --env: store a cut episode's final observation")
+    scale_rewards: bool = setting(False, "learn in units of the largest reward so far")
+
+    # These have no flags, as they follow from `env`.
+    module: str = ""  # that registered it
+    masked: bool = False  # whether it says which actions are allowed
+    colours: int = 0  # the channels of its pictures
+    features: int = 0  # or the numbers in each cell of its boards. A vector has one cell
+    rows: int = 1
+    columns: int = 1
 
     # The networks.
-    encoder: str = setting("residual", "the paper's, or a cheap one", "residual", "strided")
+    encoder: str = setting("residual", "the paper's, or a cheap one", *ENCODERS)
     planes: int = setting(64, "channels of a latent", 2, 512)
     blocks: int = setting(1, "residual blocks in each stage of the encoder", 1, 16)
     head_block: bool = setting(True, "a residual block before the value and policy heads")
+    head_width: int = setting(32, "width of the heads' hidden layers", 1, 4096)
+    head_max: bool = setting(False, "the heads also see each plane's maximum")
     one_hot_actions: bool = setting(False, "a plane for each action, not one holding action / A")
-    lstm_size: int = setting(512, "width of the value prefix's LSTM", 1, 4096)
+    lstm_size: int = setting(
+        512, "width of the value prefix's LSTM; 0: predict plain rewards", 0, 4096
+    )
     support: int = setting(300, "bins on each side of 0 that values are learned in", 1, 1000)
     resolution: int = setting(1, "bins to a unit of squashed value", 1, 100)
     projector_width: int = setting(256, "width of the SimSiam projectors", 1, 4096)
     predictor_width: int = setting(64, "bottleneck of the SimSiam predictors", 1, 4096)
 
     # The search.
-    simulations: int = setting(50, "simulations in a search", 1, 500)
+    simulations: int = setting(50, "in a search; 0: with --gumbel, its first round alone", 0, 500)
     discount: float = setting(0.997**4, "discount for each agent step", 0, 1)
     horizon: int = setting(5, "steps after which the value prefix starts again", 1, 32)
     noise_concentration: float = setting(0.3, "of the root's Dirichlet noise", 0.01, 100)
@@ -260,6 +306,7 @@ class Config:
     gumbel_scale: float = setting(0.05, "how far it lets q move the policy", 0, 10)
     gumbel_floor: float = setting(0.1, "differences in q below this move the policy less", 1e-8, 10)
     prior_weight: float = setting(1.0, "share of the prior's logits that it keeps", 0.01, 1)
+    uniform_share: float = setting(0.0, "share of a uniform policy in its root's prior", 0, 1)
     value_visits: float = setting(1.0, "weight of a node's value in an untried action's q", 0, 100)
 
     # Exploring.
@@ -277,6 +324,8 @@ class Config:
     value_target: str = setting("network", "whose value ends a return", *VALUE_TARGETS)
     first_discount: float = setting(0.0, "if not 0, the returns' discount grows from this", 0, 1)
     first_td_steps: int = setting(0, "if not 0, returns shorten from this, and not with age", 0, 32)
+    on_policy: bool = setting(False, "stop a return at an action that the policy now disfavours")
+    absorbing: bool = setting(False, "learn that nothing is earned after an end, whatever is done")
     stored_latents: bool = setting(False, "reuse the searches' latents as the consistency targets")
     reanalysed_share: float = setting(0.99, "share of policy targets from the last sweep", 0, 1)
     unroll: int = setting(5, "steps that the model is unrolled for in learning", 1, 32)
@@ -289,6 +338,7 @@ class Config:
     batch_size: int = setting(256, "positions in an update", 2, 4096)
     shift: int = setting(4, "greatest shift of the augmentation, in pixels", 0, 32)
     value_weight: float = setting(0.25, "weight of the value loss", 0, 100)
+    reward_weight: float = setting(1.0, "weight of the value prefix's loss", 0, 100)
     consistency_weight: float = setting(2.0, "weight of the consistency loss", 0, 100)
     tcsr_weight: float = setting(0.2, "weight of the TCSR loss", 0, 100)
     gradient_scale: float = setting(1.0, "scales the gradient entering each unrolled latent", 0, 1)
@@ -302,7 +352,7 @@ class Config:
 
     # Watching.
     eval_episodes: int = setting(32, "whole games in an evaluation", 1, 256)
-    eval_max_frames: int = setting(108_000, "frames at which the final games are cut", 4, 1_000_000)
+    eval_max_frames: int = setting(108_000, "frames at which the final games are cut", 0, 1_000_000)
     eval_every: int = setting(0, "updates between evaluations in training; 0: none", 0, MOST)
     log_every: int = setting(100, "updates between log lines", 1, 100_000)
     tensorboard: bool = setting(False, "mirror the log for TensorBoard")
@@ -347,8 +397,12 @@ class Config:
             raise UserError("--xtra, --as-source and --offline are different stages: choose one")
         if self.env and self.shares_actions:
             raise UserError("XTRA and --all-actions use Atari's actions, so cannot go with --env")
-        if self.value_target == "improved" and not self.gumbel:
-            raise UserError("--value-target improved needs --gumbel")
+        if not self.simulations and not self.gumbel:
+            raise UserError("without --gumbel, give --simulations a number above 0")
+        if self.env_options and not self.env:
+            raise UserError("--env-options is only for use with --env")
+        if not self.env and min(self.max_frames, self.eval_max_frames) < 4:
+            raise UserError("--max-frames and --eval-max-frames must be at least 4 for a game")
         if self.features and self.decoder:
             raise UserError(f"--decoder draws images, and the observations of {self.env} are not")
 
@@ -387,6 +441,11 @@ class Config:
         return self.all_actions or self.xtra or self.as_source or bool(self.offline)
 
     @property
+    def prefix_steps(self) -> int:
+        """The rewards that a value prefix sums. Without an LSTM it cannot remember any."""
+        return self.horizon if self.lstm_size else 1
+
+    @property
     def reuses_latents(self) -> bool:
         """XTRA's student and its fine-tuning learn from data that they never search."""
         has_labels = self.teachers or (self.pretrained and self.mix_sources)
@@ -409,8 +468,22 @@ class Config:
 
     @property
     def frame_shape(self) -> tuple[int, int, int]:
-        side = 1 if self.features else self.frame_size
-        return self.channels, side, side
+        if self.features:
+            return self.features, self.rows, self.columns
+        return self.channels, self.frame_size, self.frame_size
+
+    @property
+    def largest_value(self) -> float:
+        """That the support holds."""
+        return unsquash(torch.tensor(self.support / self.resolution)).item()
+
+    def unit_for(self, largest_reward: float) -> float:
+        """With `scale_rewards`: a unit in which no reward exceeds 1, and no return the support.
+
+        It is a power of 2, so that it seldom changes.
+        """
+        room = min(1, self.largest_value * max(1 - self.discount, 1e-4))
+        return 2.0 ** math.ceil(math.log2(max(largest_reward / room, LEAST_UNIT)))
 
     @property
     def sweep_size(self) -> int:
@@ -418,7 +491,8 @@ class Config:
         suited = 2048
         if self.device != "cuda":
             latent = self.planes * self.architecture.cells
-            suited = min(768, max(32, 2**19 // latent))
+            at_once = self.considered if self.gumbel else 1
+            suited = min(768, max(32, 2**19 // latent), 3072 // at_once)
         stored = self.window_steps if self.offline else self.capacity
         return min(self.sweep_batch or suited, stored)
 
@@ -499,6 +573,10 @@ class Config:
         """Long returns spread values quickly, and short ones depend less on old play."""
         return round(self.glide(self.first_td_steps or self.td_steps, self.td_steps, update))
 
+    def on_policy_at(self, update: int) -> bool:
+        """Not in the first fifth, when lucky play is all there is to learn from."""
+        return self.on_policy and update >= self.updates / 5
+
     @functools.cached_property
     def refreshes(self) -> Collection[int]:
         """The updates that begin with a new target network: 0, 200, 400 ...
@@ -570,10 +648,11 @@ class Config:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}
+FROM_ENV = [name for name in FIELDS if not FIELDS[name].metadata]
 
 
 def preset(name: str, **changes: Any) -> Config:
-    return Config(preset=name, **PRESETS.get(name, {}) | changes)
+    return Config(preset=name, **preset_settings(name, changes.get("env", "")) | changes)
 
 
 def flag(name: str) -> str:

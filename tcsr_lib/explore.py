@@ -19,10 +19,16 @@ class Detours:
         self.odds = torch.arange(1, LONGEST + 1, device=device) ** -2.0  # of each length: Zipf's
 
     def take(self, planned: Tensor, legal: Tensor, epsilon: float) -> Tensor:
-        """The actions to play [E]. A game that is not on a detour begins one with the chance ε."""
+        """The actions to play [E], in place of those `planned`. `legal` is [E, A].
+
+        A game that is not on a detour begins one with the chance ε.
+        """
         E = len(planned)
+        still_legal = legal.gather(1, self.action[:, None])[:, 0]
+        self.steps_left *= still_legal
+
         begins = (self.steps_left == 0) & (torch.rand(E, device=planned.device) < epsilon)
-        action = torch.multinomial(legal.float().expand(E, -1), 1)[:, 0]
+        action = torch.multinomial(legal.float(), 1)[:, 0]
         length = torch.multinomial(self.odds, E, replacement=True) + 1
         self.action = torch.where(begins, action, self.action)
         self.steps_left = torch.where(begins, length, self.steps_left)

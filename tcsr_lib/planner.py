@@ -22,10 +22,10 @@ class Plan(NamedTuple):
     latent: Tensor  # [B, H * W * C] the root's
 
     @staticmethod
-    def at_random(B: int, legal: Tensor) -> "Plan":
-        """What stands in for a search before learning begins."""
-        nothing = torch.zeros(B, device=legal.device)
-        return Plan((legal / legal.sum()).expand(B, -1), nothing, nothing, nothing[:, None])
+    def at_random(legal: Tensor) -> "Plan":
+        """What stands in for searches of the `legal` actions [B, A] before learning begins."""
+        nothing = torch.zeros(len(legal), device=legal.device)
+        return Plan(legal / legal.sum(1, keepdim=True), nothing, nothing, nothing[:, None])
 
 
 def choose(policy: Tensor, temperature: float) -> Tensor:
@@ -44,14 +44,18 @@ class Planner:
     def __init__(
         self, cfg: Config, speed: Speed, model: Model, explore: bool = True, fewest: int = 1
     ) -> None:
-        """Every position will have at least `fewest` legal actions. The more, the quicker."""
+        """The games to be searched have at least `fewest` actions."""
         self.cfg = cfg
+        self.simulations = cfg.simulations or min(cfg.considered, fewest)
         self.fewest = fewest
+        if cfg.masked and cfg.simulations:  # those that forbidden actions would waste go deeper
+            self.fewest = 1
         self.speed = speed
         self.noise_share = cfg.noise_share if explore else 0.0
         self.gumbel = None
         self.temperature = 0.0  # for playing its best
         if cfg.gumbel:
+            self.noise_share = cfg.uniform_share
             self.gumbel = Gumbel(
                 considered=cfg.considered,
                 scale=cfg.gumbel_scale,
@@ -74,10 +78,11 @@ class Planner:
         load(self.model, weights)
 
     def __call__(self, observation: Tensor, legal: Tensor, only: list[int] | None = None) -> Plan:
-        """Search the `legal` actions [A] from stacked frames [B, C, H, W], or `only` some rows."""
+        """Search `legal` actions [B, A] from stacked frames [B, C, H, W], or `only` some rows."""
+        legal = legal.expand(len(observation), -1).contiguous()  # one row will do for all
         noise, ties = self.draw(len(observation))
         if only and not self.speed.fixed_shapes:
-            return self.plan(observation[only], legal, noise[only], ties[..., only])
+            return self.plan(observation[only], legal[only], noise[only], ties[..., only])
         plan = self.fast_plan(observation, legal, noise, ties)
         return Plan._make(part[only or ...] for part in plan)
 
@@ -87,7 +92,7 @@ class Planner:
         A = self.model.actions
         concentration = torch.full((B, A), cfg.noise_concentration, device=cfg.device)
         noise = torch.distributions.Dirichlet(concentration, validate_args=False).sample()
-        ties = torch.rand(cfg.simulations + 1, A, B, device=cfg.device)
+        ties = torch.rand(self.simulations + 1, A, B, device=cfg.device)
         return noise, ties
 
     def plan(self, observation: Tensor, legal: Tensor, noise: Tensor, ties: Tensor) -> Plan:
@@ -96,9 +101,10 @@ class Planner:
         value = root.value
         if self.cfg.value_target == "search":
             value = tree.root_value
-        if self.cfg.value_target == "improved" and self.gumbel:
-            value = self.gumbel.value(tree, self.cfg.discount)
-        return Plan(policy, value, tree.depth.amax(0).float(), root.latent.flatten(1))
+        if self.cfg.value_target == "improved":
+            value = self.rule.value(tree, self.cfg.discount)
+        depth = tree.depth.amax(0).float()
+        return Plan(policy, value * self.model.unit, depth, root.latent.flatten(1))
 
     @torch.no_grad()
     def search(
@@ -106,16 +112,20 @@ class Planner:
     ) -> tuple[Tree, Root]:
         cfg = self.cfg
         root = self.observe(observation)
+        # A game's actions are the same at every depth. An environment's mask is for the root alone.
+        legal = legal.expand_as(root.logits)
+        if self.gumbel:  # it explores by its own draws, and its "noise" is a uniform policy
+            noise = torch.ones_like(noise)
         tree = mcts_kernel.search(
             self.model.imagine,
             root.latent,
             root.memory,
-            root.logits,
-            simulations=cfg.simulations,
+            root.logits.masked_fill(~legal, -torch.inf),
+            simulations=self.simulations,
             discount=cfg.discount,
-            horizon=cfg.horizon,
-            legal=legal.expand_as(root.logits),
-            noise=None if self.gumbel else noise,
+            horizon=cfg.prefix_steps,
+            legal=None if cfg.env else legal,
+            noise=noise,
             noise_share=self.noise_share,
             ties=ties,
             gumbel=self.gumbel,
@@ -158,6 +168,7 @@ class Planner:
         if self.speed.captured:
             for _ in range(Captured.WARM_UP + 1):  # it is captured with other inputs than these
                 self(observation.flip(0), legal)
+            legal = legal.expand(len(observation), -1)
             replayed = Plan(*self.fast_plan(observation, legal, noise, ties))
             expected = self.plan(observation, legal, noise, ties)
             pairs["captured policy"] = replayed.policy, expected.policy[:4]

@@ -44,6 +44,7 @@ class Replay:
         self.action = zeros(n, dtype=torch.int64)
         self.reward = zeros(n)
         self.terminal = zeros(n, dtype=torch.bool)  # whether the action ended the episode for good
+        self.allowed = legal.repeat(n, 1)  # the actions that could be taken
         if first_frames is not None:
             self.frame[: self.envs] = first_frames
 
@@ -61,12 +62,14 @@ class Replay:
         J = cfg.unroll + max(cfg.td_steps, cfg.first_td_steps) + 1
         self.discounts = zeros(J)  # γ^j
         self.td_steps = zeros((), dtype=torch.int64)
-        self.set_returns(cfg.discount, cfg.td_steps)
+        self.on_policy = zeros((), dtype=torch.bool)
+        self.follow_schedules(cfg.updates)
 
-    def set_returns(self, discount: float, td_steps: int) -> None:
+    def follow_schedules(self, update: int) -> None:
         j = torch.arange(len(self.discounts), device=self.cfg.device)
-        self.discounts.copy_(discount**j)
-        self.td_steps.fill_(td_steps)
+        self.discounts.copy_(self.cfg.discount_at(update) ** j)
+        self.td_steps.fill_(self.cfg.td_steps_at(update))
+        self.on_policy.fill_(self.cfg.on_policy_at(update))
 
     # Storing.
 
@@ -79,6 +82,8 @@ class Replay:
         # Atari's rewards are clipped, so that the same settings suit all its games.
         self.reward[now] = step.reward if self.cfg.env else step.reward.sign()
         self.frame[after] = step.frame
+        if step.allowed is not None:
+            self.allowed[after] = step.allowed
         goes_on = ~(step.terminal | step.cut).to(self.cfg.device)
         self.elapsed[after] = (self.elapsed[now] + 1) * goes_on
         self.admit(now)
@@ -115,10 +120,18 @@ class Replay:
     # Reading.
 
     def observations(self, start: int, count: int) -> Tensor:
-        """The stacked frames [count, C, H, W] from `start` on. Past the end, the last repeats."""
-        position = torch.arange(start, start + count, device=self.cfg.device)
-        position = position.clamp(max=len(self.frame) - 1)
+        """The stacked frames [count, C, H, W] from `start` on."""
+        position = self.positions(start, count)
         return self.frames(position, ahead=0, last=torch.zeros_like(position))
+
+    def choices(self, start: int, count: int) -> Tensor:
+        """The actions [count, A] that are allowed there."""
+        return self.allowed[self.positions(start, count)]
+
+    def positions(self, start: int, count: int) -> Tensor:
+        """Past the end, the last repeats."""
+        position = torch.arange(start, start + count, device=self.cfg.device)
+        return position.clamp(max=len(self.frame) - 1)
 
     def frames(self, position: Tensor, ahead: int, last: Tensor) -> Tensor:
         """Each position's stack and `ahead` more frames [B, C, H, W], oldest first.
@@ -167,8 +180,19 @@ class Replay:
         ahead, alive = self.look_ahead(position)
         reward = self.reward[ahead] * alive
         value, value_known = self.value_targets(ahead, alive, reward)
-        # A value prefix is the sum of the rewards so far, and starts again every `horizon` steps.
-        prefixes = [stretch.cumsum(0) for stretch in reward[:K].split(self.cfg.horizon)]
+        # A value prefix is the sum of the rewards so far, and starts again every few steps.
+        prefixes = [stretch.cumsum(0) for stretch in reward[:K].split(self.cfg.prefix_steps)]
+        action = self.action[ahead[:K]]
+        ended = self.terminal[ahead[-1]]
+        prefix_known = alive[:K]
+        if self.cfg.keep_final:  # a final observation's action was not played
+            prefix_known = alive[:K] & (alive[1 : K + 1] | ended)
+        if self.cfg.absorbing:  # after an end, any action earns 0 and leads to a value of 0
+            prefix_known = prefix_known | ended
+            value_known = value_known | ended
+            draws = torch.rand(*action.shape, len(self.legal), device=action.device)
+            action = torch.where(alive[:K], action, (draws + self.legal).argmax(2))
+
         frames_ahead = 0 if self.cfg.reuses_latents else K
         return Batch(
             position=position,
@@ -176,8 +200,9 @@ class Replay:
             latents=self.latent[ahead[: K + 1]],
             weight=torch.ones_like(reward[0]),
             task_weight=self.task_weight.expand(len(position)),
-            action=self.action[ahead[:K]],
+            action=action,
             prefix=torch.cat(prefixes),
+            prefix_known=prefix_known,
             rewarded=reward[:K] != 0,
             policy=self.policy_targets(ahead[: K + 1], value),
             value=value,
@@ -218,7 +243,11 @@ class Replay:
         last = alive.sum(0) - 1
         ended = self.terminal[ahead[-1]]
         stop = (k + n).minimum(last + ended)  # [K + 1, B]
-        known = (k < stop) | ((k == stop) & ended)
+        if cfg.on_policy:
+            stop = stop.minimum(self.first_departure(ahead, alive, j, k))
+        known = (k < last) | ((k <= last + 1) & ended)
+        if cfg.value_target == "improved":  # that is better than the network's, even with no reward
+            known |= k == last
 
         delay = (j.T - k)[:, :, None]  # [K + 1, J, 1] the steps from k to j
         counted = (delay >= 0) & (j < stop[:, None])
@@ -227,6 +256,17 @@ class Replay:
         final_value = (self.value[ahead] * alive).gather(0, stop)
         final_discount = self.discounts[(stop - k).clamp(min=0)]
         return rewards + final_discount * final_value, known
+
+    def first_departure(self, ahead: Tensor, alive: Tensor, j: Tensor, k: Tensor) -> Tensor:
+        """From each step k on [K + 1, B], the first whose action the latest search disfavours.
+
+        What followed such an action says little of the policy. A detour holds its action, so the
+        actions that began detours would look worse than they are.
+        """
+        policy = self.policy[ahead]
+        chance = policy.gather(2, self.action[ahead, None])[..., 0]
+        departs = self.on_policy & alive & (chance < 0.25 * policy.amax(2))  # [J, B]
+        return torch.where(departs & (j >= k[:, None]), j, len(j)).amin(1)
 
     def policy_targets(self, steps: Tensor, returns: Tensor) -> Tensor:
         """For most samples the latest search's policy, and for the rest the one acted on."""

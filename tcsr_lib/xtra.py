@@ -87,7 +87,7 @@ def label(cfg: Config, speed: Speed, deadline: terminal.Deadline) -> None:
             continue
         teacher_cfg, teacher, _ = load_run(path, device=cfg.device)
         model = speed.place(teacher.model, cfg.device)
-        planner = Planner(teacher_cfg, speed, model, fewest=int(data.legal.sum()))
+        planner = Planner(teacher_cfg, speed, model, fewest=len(data.minimal))
         T = data.shard_steps
         replay = Replay(teacher_cfg, data.legal.to(cfg.device), T)
         count = min(cfg.sweep_size, T)

@@ -22,6 +22,16 @@ def tiny(**changes):
     return config.preset("smoke", **{"precision": "fp32"} | changes)
 
 
+# What `quick` adds to the papers' method.
+RECIPE = """
+    gumbel considered gumbel_floor prior_weight value_visits value_target first_discount
+    first_td_steps td_steps first_temperature stored_latents replacement absorbing encoder head_max
+    lstm_size reward_weight target_lag
+"""
+RECIPE = {name: config.QUICK[name] for name in RECIPE.split()}
+RECIPE |= dict(detours=0.3, first_target_every=2)
+
+
 def make_model(cfg, actions):
     return Model(cfg.architecture, actions)
 
@@ -46,6 +56,8 @@ def random_batch(cfg, B=8):
         frames=torch.randint(256, shape, dtype=torch.uint8),
         action=torch.randint(3, (K, B)),
         prefix=torch.randint(3, (K, B)).float(),
+        prefix_known=torch.ones(K, B, dtype=torch.bool),
+        latents=torch.zeros(K + 1, B, 0),
         rewarded=torch.rand(K, B) < 0.3,
         policy=torch.randn(K + 1, B, 3).softmax(-1),
         value=3 * torch.randn(K + 1, B),
@@ -86,6 +98,9 @@ class Emulator:
             self.t[env] = 0
             self.start(env)
         return self.screens(), reward, over, cut, {"lives": np.ones(self.n, int)}
+
+    def close(self):
+        pass
 
     def send(self, actions):
         self.sent = actions

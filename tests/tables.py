@@ -25,6 +25,7 @@ def search(
     device=None,
     gumbel=None,
     discount=DISCOUNT,
+    fewest=None,
     **options,
 ):
     """Search a model whose latent is a state number and whose memory is the sum of its rewards."""
@@ -47,7 +48,7 @@ def search(
     memory = torch.zeros(len(roots), 1, device=device)
     options |= {"value": value[roots]} if gumbel else {}
     options |= dict(discount=discount, horizon=horizon, kernel=kernel, gumbel=gumbel)
-    options |= dict(simulations=simulations)
+    options |= dict(simulations=simulations, fewest=fewest)
     tree = mcts_kernel.search(model, roots, memory, logits[roots], **options)
     return mcts_kernel.Tree(*(array.cpu() for array in tree))
 

@@ -15,7 +15,7 @@ from checks import assert_same, refusal
 from fakes import tiny
 from tcsr_lib import Agent
 from tcsr_lib.config import UserError
-from tcsr_lib.envs import gyms
+from tcsr_lib.envs import foreign, gyms, observations
 from tcsr_lib.store.run_folder import load_run
 
 ROOT = Path(train.__file__).parent
@@ -59,7 +59,9 @@ def test_an_atari_screen_is_shrunk_as_the_emulator_shrinks_it(grey):
     small, whole = (
         gyms.start(cfg, range(1), 1000, "game", screen=screen) for screen in (None, (210, 160))
     )
-    ours = gyms.frame(cfg, env.observation_space, whole.first_frame[0].permute(1, 2, 0).numpy())
+    ours = observations.frame(
+        cfg, env.observation_space, whole.first_frame[0].permute(1, 2, 0).numpy()
+    )
     assert small.first_frame.float().std() > 20
     assert abs(ours - small.first_frame[0].numpy()).max() <= 2
 
@@ -69,7 +71,7 @@ def test_an_atari_screen_is_shrunk_as_the_emulator_shrinks_it(grey):
 def test_each_atari_action_presses_the_same_button(full, shared):
     cfg = tiny(game="Breakout", all_actions=shared)
     env = gym.make("ALE/Breakout-v5", full_action_space=full)
-    actions = gyms.actions(cfg, env)
+    actions = foreign.actions(cfg, env)
     names = env.unwrapped.get_action_meanings()
     assert list(actions) == ([0, 1, 3, 4] if shared else [0, 1, 2, 3])
     assert [names[action] for action in actions.values()] == ["NOOP", "FIRE", "RIGHT", "LEFT"]

@@ -130,13 +130,13 @@ def listed(text):
 
 def test_help_shows_the_everyday_settings(capsys):
     shown = listed(helped(capsys, "--help"))
-    assert len(shown) == 17 and {"--game", "--tcsr", "--help-all", "--version"} < set(shown)
+    assert len(shown) == 18 and {"--game", "--tcsr", "--help-all", "--version"} < set(shown)
 
 
 def test_help_all_shows_every_setting_under_a_heading(capsys):
     groups = helped(capsys, "--help-all").split("\n\n")[3:-1]
     assert [group.split(":")[0] for group in groups] == list(flags.HEADINGS.values())
-    settings = [name for name in config.FIELDS if name not in ("features", "colours")]
+    settings = [name for name in config.FIELDS if name not in config.FROM_ENV]
     assert listed("\n".join(groups)) == [config.flag(name) for name in settings]
 
 

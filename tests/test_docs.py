@@ -21,7 +21,7 @@ GUIDE = (ROOT / "docs/reading.md").read_text()
 def test_each_equation_names_a_real_function():
     names = re.findall(r"\| `(\w+\.[\w.]+)` \|$", GUIDE, re.MULTILINE)
     names = [x if x.startswith(("tcsr.", "mcts_kernel.")) else f"tcsr_lib.{x}" for x in names]
-    assert len(names) == 20 and all(callable(pkgutil.resolve_name(name)) for name in names)
+    assert len(names) == 21 and all(callable(pkgutil.resolve_name(name)) for name in names)
 
 
 @pytest.mark.parametrize(

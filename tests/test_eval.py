@@ -19,11 +19,8 @@ def idle(monkeypatch):
 
     def plan(self, observation, legal, only):
         seen.append(observation := observation[only or slice(None)])
-        return Plan(
-            (0.9 ** torch.arange(len(legal))).expand(len(observation), -1),
-            torch.zeros(len(observation)),
-            0,
-        )
+        B = len(observation)
+        return Plan((0.9 ** torch.arange(legal.shape[1])).expand(B, -1), torch.zeros(B), 0, 0)
 
     monkeypatch.setattr("tcsr_lib.planner.Planner.__call__", plan)
     return seen

@@ -63,7 +63,7 @@ def test_the_docs_encoder_learns_resumes_and_plays():
     assert "carries on" in shell(script.splitlines()[0] + " --time-limit 0.5")
     printed = shell(script)
     assert "Resuming" in printed and printed.count("this agent") == 2
-    (run,) = Path("runs").glob("*/*encoder=pooled*")
+    (run,) = Path("runs").glob("*/*encoder=vgg*")
     first, last = (torch.load(run / f"snapshots/{n}.pt") for n in (20, 40))
     weights = [name for name in first if re.fullmatch(r"representation\.\d+\.0\.weight", name)]
     assert len(weights) == 4 and not any(first[name].equal(last[name]) for name in weights)

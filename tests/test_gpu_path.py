@@ -38,6 +38,9 @@ RUN += " --acting-every 2 --target-every 3 --sweep-batch 12 --log-every 2 --snap
 RUN += " --eval-episodes 3"
 XTRA = " --xtra --sources Pong --decoder --dataset-steps 48 --dataset-games 2 --window-steps 24"
 GUMBEL = " --gumbel --considered 2 --simulations 3 --eval-every 3"
+GUMBEL += " --value-target improved --first-discount 0.5 --first-td-steps 8 --detours 0.3"
+GUMBEL += " --stored-latents --replacement --absorbing --first-target-every 1"
+GUMBEL += " --encoder pooled --head-max --lstm-size 0 --uniform-share 0.1 --on-policy"
 
 
 @pytest.fixture(autouse=True)
@@ -146,7 +149,8 @@ def test_no_command_mixes_devices(flags, card, monkeypatch, capsys):
     printed = capsys.readouterr()
     assert "after 8 of 8 updates" in printed.out
     assert '"device": "cuda"' in Path("run/config.json").read_text()
-    assert "this GPU has no bf16" in printed.err and "--preset quick" in printed.err
+    warned = "this GPU has no bf16" in printed.err and "--preset quick" in printed.err
+    assert warned == ("pooled" not in flags)
 
 
 def test_a_tensor_left_on_the_host_would_be_caught(card, monkeypatch):

@@ -21,7 +21,7 @@ from fakes import tiny, trainer_at
 from properties import given
 from tcsr import Standardise
 from tcsr_lib import config
-from tcsr_lib.envs import gyms
+from tcsr_lib.envs import gyms, observations
 from tcsr_lib.run import flags
 from tcsr_lib.store.run_folder import RunFolder
 
@@ -89,10 +89,10 @@ def steps(**options):
             ),
             (6, 1, 1),
         ),
-        (spaces.Box(-np.inf, np.inf, (5, 5)), (25, 1, 1)),
+        (spaces.Box(-np.inf, np.inf, (5, 5)), (1, 5, 5)),
         (spaces.Box(0, 255, (50, 7, 3), np.uint8), (3, 32, 32)),
-        (spaces.Box(0, 1, (4, 10, 10)), (4, 32, 32)),
-        (spaces.Box(0, 1, (9, 70)), (1, 32, 32)),
+        (spaces.Box(0, 1, (4, 10, 10)), (4, 10, 10)),
+        (spaces.Box(0, 1, (9, 70)), (1, 9, 70)),
     ],
     ids=str,
 )
@@ -104,7 +104,7 @@ def test_any_observation_is_learned_from(space, shape):
 
 @pytest.mark.parametrize("truncates", [False, True])
 def test_rewards_are_whole_and_truncation_is_no_terminal(truncates):
-    trainer = trainer_at(10, steps(truncates=truncates))
+    trainer = trainer_at(10, steps(truncates=truncates).replace(keep_final=False))
     # Ten steps of the first environment.
     replay = trainer.replay
     first = slice(0, 40, 4)
@@ -131,7 +131,7 @@ def test_a_random_action_is_held_and_a_searched_one_is_not():
 
 @given(st.integers(1, 300), st.integers(1, 300))
 def test_resizing_averages_and_drops_no_pixel(old, new):
-    shares = gyms.shrink(old, new)
+    shares = observations.shrink(old, new)
     assert shares.sum(1) == pytest.approx(1) and shares.sum(0) == pytest.approx(new / old)
 
 
@@ -165,7 +165,7 @@ def test_what_cannot_be_learned_gets_one_line(typed, words):
 )
 def test_so_do_observations_that_cannot_be_flattened(part):
     gym.register("Steps-v0", Steps, kwargs={"space": spaces.Dict(part=part)})
-    assert "cannot be flattened" in refusal(train.main, ["--env", "Steps-v0"], ".")
+    assert "not all numbers" in refusal(train.main, ["--env", "Steps-v0"], ".")
 
 
 @pytest.mark.parametrize("shape", [(100_001,), (300, 400, 400)])

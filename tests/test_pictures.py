@@ -95,7 +95,7 @@ def test_the_tree_marks_the_line_that_begins_with_the_action_taken():
 
 def test_the_video_is_of_the_game_that_the_agent_plays(tmp_path):
     player = agent(eval_max_frames=200)
-    pictures.video(player, tmp_path / "game.gif")
+    pictures.video(player, pictures.console(player.cfg), tmp_path / "game.gif")
     ids = [moment.id for moment in itertools.islice(play(player), 30)]
     twin = pictures.console(player.cfg, (210, 160))
     screen = [twin.step(torch.tensor([twin.ids.index(id)])).frame for id in ids][-1]

@@ -12,7 +12,7 @@ import torch
 
 import probe
 from tcsr_lib import config
-from tcsr_lib.envs import atari, gyms
+from tcsr_lib.envs import atari, observations
 
 # Each thing's rows and columns, its shade of grey, and its pixel less its place in the RAM.
 SCREEN = {
@@ -50,7 +50,9 @@ def test_its_frames_are_those_of_training():
     games = atari.Games(config.preset("small", game="Breakout"), [1], 1000)
     theirs = [games.step(torch.tensor([0])).frame[0, 0] for _ in range(3)][-1]
     screen = list(itertools.islice(probe.play("Breakout", 1), 2))[-1].screen
-    ours = torch.tensor((gyms.shrink(210, 64) @ screen @ gyms.shrink(160, 64).T).round())
+    ours = torch.tensor(
+        (observations.shrink(210, 64) @ screen @ observations.shrink(160, 64).T).round()
+    )
     assert (ours - theirs)[:40].abs().max() <= 1  # below that are the ball and the paddle
 
 

@@ -55,6 +55,8 @@ def make_batch(case):
         "frames": frames.repeat_interleave(8, 2).repeat_interleave(8, 3),
         "action": (2 + 2 * uniform("action", K, B)).long(),
         "prefix": reward.cumsum(0),
+        "prefix_known": alive[:-1],
+        "latents": None,
         "rewarded": reward != 0,
         "policy": (2 * uniform("policy", K + 1, B, 4)).softmax(-1),
         "value": (5 + 10 * uniform("value", K + 1, B)) * alive,

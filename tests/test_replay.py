@@ -38,7 +38,7 @@ def fill(cfg, rows, length, reward=signed_reward, value=value_at):
         now = [label_of(frame[0]) for frame in frames]
         labels += now
         values = torch.tensor([float(value(*x)) for x in now])
-        replay.label(replay.size, torch.tensor(now).float(), values, 0)
+        replay.label(replay.size, torch.tensor(now).float(), values, 0, 0)
         replay.acted_policy[:] = replay.policy
         action = torch.tensor([action_at(*x) for x in now])
         step = games.step(action)
@@ -140,7 +140,7 @@ def test_acting_sees_the_stack_that_learning_sees():
 @pytest.mark.parametrize("share", [0.0, 0.75, 1.0])
 def test_the_reanalysed_share_of_policies(share):
     replay, _ = fill(tiny(reanalysed_share=share), 10, lambda *_: 100)
-    replay.label(0, -torch.ones(40, 3), torch.zeros(40), 0)
+    replay.label(0, -torch.ones(40, 3), torch.zeros(40), 0, 0)
     swept = replay.batch(torch.arange(40).repeat(50)).policy[0, :, 0] == -1
     assert swept.float().mean().item() == pytest.approx(share, abs=0.03)
 
@@ -157,7 +157,7 @@ def test_offline_targets_lean_to_the_actions_whose_return_beat_the_value(imitati
     }
     replay.put(0, shard | {"acted_policy": played})
     # The returns are 1.5, 2, 1.5, 0.5.
-    replay.label(0, torch.full((5, 3), 1 / 3), torch.tensor([1.0, 1, 4, 1, 1]), 0)
+    replay.label(0, torch.full((5, 3), 1 / 3), torch.tensor([1.0, 1, 4, 1, 1]), 0, 0)
     lean = imitation * torch.tensor([[1], [1], [0], [0]])
     expected = (1 - lean) / 3 + lean * played[:4]
     assert torch.allclose(
@@ -167,7 +167,7 @@ def test_offline_targets_lean_to_the_actions_whose_return_beat_the_value(imitati
 
 def test_an_agent_never_imitates_its_own_play():
     replay, _ = fill(tiny(imitation=1.0, reanalysed_share=1.0), 10, lambda *_: 100)
-    replay.label(0, -torch.ones(40, 3), torch.zeros(40), 0)
+    replay.label(0, -torch.ones(40, 3), torch.zeros(40), 0, 0)
     batch = replay.batch(torch.arange(20))
     assert (batch.value > 0).any() and (batch.policy == -1).all()
 

@@ -196,7 +196,7 @@ def test_a_result_saved_by_a_windows_editor_counts(capsys):
     ],
 )
 def test_a_damaged_run_gets_one_line(name, content, message):
-    (finish("Pong", "tcsr", 0, 1) / name).write_text(content)
+    (finish("Pong", "tcsr", 0, 1, settings={}) / name).write_text(content)
     assert message in refusal(report.main, ["runs"], ".")
 
 
@@ -359,7 +359,7 @@ def test_another_programs_config_gets_a_note(capsys, content):
     finish("breakout", "TCSR", 0, "30.5")
     Path("runs/other").mkdir()
     Path("runs/other/config.json").write_text(content)
-    assert "config.json is not a run's: runs/other" in printed(capsys)
+    assert "its files are not a run's: runs/other" in printed(capsys)
     assert means(capsys) == {"tcsr": 1}
 
 

@@ -185,7 +185,7 @@ def test_the_whole_loss_by_hand(with_tcsr, monkeypatch):
     learner = make_learner(cfg, 3)
     batch = random_batch(cfg, B=2)
     batch.weight[:] = torch.tensor([1.0, 0.5])
-    batch.alive[2:, 1] = False
+    batch.alive[2:, 1] = batch.prefix_known[2:, 1] = False
     batch.value_known[3:, 1] = False
     batch.policy[:] = torch.tensor([0.25, 0.75, 0])
     learner.model.prediction.policy[-1][-1].bias.data = torch.tensor([0.5, 0.25, 0.25]).log()
@@ -241,7 +241,7 @@ def test_garbage_in_masked_targets_changes_no_gradient():
     cfg = tiny(tcsr=True)
     learner = awake(cfg)
     batch = random_batch(cfg)
-    batch.alive[2:, :4] = False
+    batch.alive[2:, :4] = batch.prefix_known[2:, :4] = False
     batch.value_known[3:, :4] = False
     before = gradients(learner, batch)
     batch.policy[2:, :4] = 50

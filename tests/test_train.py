@@ -5,7 +5,7 @@ import torch
 
 import train
 from checks import assert_same, outcome
-from fakes import Catch, labelled, stopping_often, tiny, trainer_at
+from fakes import RECIPE, Catch, labelled, stopping_often, tiny, trainer_at
 from tcsr_lib import config
 from tcsr_lib.config import UserError
 from tcsr_lib.planner import Plan, snapshot
@@ -73,7 +73,7 @@ def test_acting_applies_the_temperature(update, temperature):
     trainer = trainer_at(0, tiny(envs=256, steps=2048, frame_size=16))
     visits = torch.tensor([0.6, 0.4, 0])
     trainer.acting = lambda observation, legal: Plan(
-        visits.expand(256, 3), torch.zeros(256), torch.zeros(256)
+        visits.expand(256, 3), torch.zeros(256), torch.zeros(256), None
     )
     trainer.update = update
     while trainer.steps < 2048:
@@ -124,12 +124,14 @@ def test_the_log_counts_rewards_in_replay(emulate, rewarded):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimiser, gumbel", [("sgd", False), ("adamw", False), ("adamw", True)])
-def test_a_run_stopped_anywhere_resumes_to_the_same_bits(tmp_path, monkeypatch, optimiser, gumbel):
+@pytest.mark.parametrize(
+    "settings", [dict(optimiser="sgd", decoder=True), {}, RECIPE], ids=["sgd", "adamw", "quick"]
+)
+def test_a_run_stopped_anywhere_resumes_to_the_same_bits(tmp_path, monkeypatch, settings):
     """Stops fall in the random steps, in acting, inside sweeps, between log lines and in
     evaluations.
     """
-    settings = dict(optimiser=optimiser, eval_every=5, decoder=optimiser == "sgd", gumbel=gumbel)
+    settings = settings | dict(eval_every=5)
     train.train(short(tmp_path, "whole", **settings))
     assert stopping_often(short(tmp_path, "pieces", **settings), monkeypatch) > 15
     assert outcome(tmp_path / "pieces") == outcome(tmp_path / "whole")

@@ -62,6 +62,7 @@ class Step(NamedTuple):
     terminal: Tensor  # [E] the game is over, or a life is lost
     cut: Tensor  # [E] the game reached the frame cap
     scores: dict[int, float]  # of the whole games that have just ended, by environment
+    allowed: Tensor | None = None  # [E, A] the next actions, where they depend on the state
 
 
 def take_scores(score: np.ndarray, ended: np.ndarray) -> dict[int, float]:
@@ -98,14 +99,19 @@ class Games:
         # ALE's ids of the game's own actions, and of the agent's.
         self.minimal = [action.value for action in self.emulator.ale.get_action_set()]
         self.ids = list(range(ALL_ACTIONS)) if cfg.shares_actions else self.minimal
-        self.legal = torch.tensor([id in self.minimal for id in self.ids], device=cfg.device)
+        self.first_allowed = torch.tensor([[id in self.minimal for id in self.ids]] * len(seeds))
+        self.legal = self.first_allowed[0].to(cfg.device)
         self.buttons = {self.ids.index(id): button for button, id in enumerate(self.minimal)}
 
         frame, info = self.emulator.reset(seed=np.array(seeds))
         self.first_frame = channels_first(frame)
+        self.cap = max_frames // FRAME_SKIP  # in steps
         self.lives = info["lives"]
         self.score = np.zeros(len(seeds))
         self.checksum = zlib.crc32(frame.tobytes())  # of all that was seen, to check a resumed run
+
+    def close(self) -> None:
+        self.emulator.close()
 
     def step(self, action: Tensor) -> Step:
         self.send(action)

@@ -1,8 +1,10 @@
 """Any Gymnasium environment with discrete actions, made to look like atari.py's games."""
 
+import ast
+import contextlib
 import sys
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -10,14 +12,15 @@ import numpy as np
 import torch
 
 from tcsr_lib.config import Config, UserError
-from tcsr_lib.envs import atari
+from tcsr_lib.envs import atari, observations
+from tcsr_lib.system import terminal
 
-MOST_FEATURES = 100_000
-MOST_COLOURS = 256
+LONGEST = 10_000  # steps in an episode, if the environment states no limit
+OLD_GYM = "follows the old Gym's interface: register it in shimmy.GymV21CompatibilityV0"
 
 
 def start(cfg: Config, which: Iterable[int], cap: int, *purpose: Any, screen: Any = None) -> Any:
-    """Copies of the run's game or environment, cut at `cap` frames.
+    """Copies of the run's game or environment, cut at `cap` frames. Close them after use.
 
     Each has its seed from the `purpose` and its number in `which`.
     """
@@ -26,138 +29,193 @@ def start(cfg: Config, which: Iterable[int], cap: int, *purpose: Any, screen: An
     return kind(cfg, seeds, cap, screen)
 
 
+def keywords(cfg: Config) -> dict[str, Any]:
+    """--env-options as a dictionary. A value is text unless it is a Python literal."""
+    found = {}
+    for option in cfg.env_options:
+        name, equals, text = map(str.strip, option.partition("="))
+        if not equals or not name.isidentifier():
+            raise UserError(f"--env-options takes NAME=VALUE, not {option!r}")
+        if text.lower() in ("true", "false", "none"):
+            text = text.capitalize()
+        found[name] = text
+        with contextlib.suppress(ValueError, SyntaxError):
+            found[name] = ast.literal_eval(text)
+    return found
+
+
 def make(name: str, **options: Any) -> Any:
     try:
         env = gym.make(name, disable_env_checker=True, **options)
-    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+    except (gym.error.Error, ImportError, TypeError, ValueError, KeyError) as error:
         hint = "Name an environment of your own as --env MODULE:ID"
+        if options.keys() - {"render_mode"}:
+            hint = "See --env-options"
         raise UserError(f"cannot make {name}: {error} ({hint})") from None
     if not isinstance(env.action_space, gym.spaces.Discrete):
+        env.close()
         raise UserError(f"{name} has the actions {env.action_space}: the search needs Discrete")
-    try:
-        gym.spaces.flatdim(env.observation_space)
-    except (ValueError, NotImplementedError):
-        problem = f"{name} has the observations {env.observation_space}, which cannot be flattened"
-        raise UserError(problem) from None
     return env
 
 
 def fit(cfg: Config) -> Config:
     """Fill in what follows from `cfg.env`. Only this imports the module that it may name."""
+    typed = cfg.env.strip()
+    module, _, name = typed.rpartition(":")
+    options = keywords(cfg)
+    cfg = cfg.replace(
+        env=name,
+        game=name.replace("/", "_"),
+        module=module or cfg.module,
+        env_options=tuple(f"{key}={options[key]!r}" for key in sorted(options)),
+    )
+
     # That module, and what it imports, are sought in the current folder first. Afterwards the
     # folder comes last, so that no file there stands in for a library that we import late.
     sys.path.insert(0, "")
     try:
-        with make(cfg.env.strip()) as env:
-            space = env.observation_space
+        env = make(typed, **options)
     finally:
         sys.path.remove("")
         sys.path.append("")
-
-    name = cfg.env.strip().rpartition(":")[2]
-    cfg = cfg.replace(env=name, game=name.replace("/", "_"))
-    if is_image(space):
-        colours = len(planes(space.low))
-        cfg = cfg.replace(colours=1 if cfg.grey and colours == 3 else colours)
-    else:
-        cfg = cfg.replace(features=gym.spaces.flatdim(space))
-    if cfg.features > MOST_FEATURES or cfg.colours > MOST_COLOURS:
-        most = f"{MOST_FEATURES:,} numbers, or {MOST_COLOURS} channels of an image"
-        raise UserError(f"{name} has the observations {space}, and the most is {most}")
-    return cfg
+    with env:
+        observations.check_numbers(cfg, env.observation_space)
+        first, info = reset(cfg, env, cfg.seed_for("first look"))
+        reading: Any = observations.settings_for(cfg, env.observation_space, first)
+        mask = mask_of(env, first, info)
+        with calling(cfg):  # try a step, so that an old interface is refused before a run is made
+            action = 0 if mask is None else int(mask.argmax())
+            _, _, _, _, _ = env.step(int(env.action_space.start) + action)
+    return cfg.replace(masked=mask is not None, **reading)
 
 
-def is_image(space: Any) -> bool:
-    bounded = isinstance(space, gym.spaces.Box) and space.is_bounded()
-    return bounded and len(space.shape) in (2, 3) and min(planes(space.low).shape[1:]) >= 4
+@contextlib.contextmanager
+def calling(cfg: Config) -> Iterator[None]:
+    """Mark the environment's own errors as such. Those of the old Gym's interface get one line."""
+    try:
+        yield
+    except Exception as error:
+        if "(expected 5, got 4)" in str(error):
+            raise UserError(f"{cfg.env} gives four values from `step`, so it {OLD_GYM}") from None
+        if "reset() got an unexpected keyword argument" in str(error):
+            raise UserError(f"{cfg.env} takes no seed or options, so it {OLD_GYM}") from None
+        error.add_note(terminal.ENVIRONMENTS_OWN)
+        raise
 
 
-def planes(image: np.ndarray) -> np.ndarray:
-    """[H, W], [H, W, C] or [C, H, W] as the last of those."""
-    image = np.atleast_3d(image)
-    if image.shape[0] < image.shape[2]:
-        return image
-    return image.transpose(2, 0, 1)
+def reset(cfg: Config, env: Any, seed: int | None) -> tuple[Any, Any]:
+    with calling(cfg):
+        given = env.reset(seed=seed)
+    if not (isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping)):
+        raise UserError(f"{cfg.env} gives no `info` from `reset`, so it {OLD_GYM}")
+    return given
 
 
-def shrink(old: int, new: int) -> np.ndarray:
-    """[new, old]: the share of each new pixel that each old one covers, as the emulator resizes."""
-    borders = np.arange(old + 1) * (new / old)  # of the old pixels, measured in new ones
-    return np.diff((borders - np.arange(new)[:, None]).clip(0, 1))
-
-
-def frame(cfg: Config, space: Any, observation: Any) -> np.ndarray:
-    """An image as [C, H, W] in 0..255, and any other observation as [C, 1, 1]."""
-    numbers = np.asarray(gym.spaces.flatten(space, observation), np.float32)
-    if not np.isfinite(numbers).all():
-        raise UserError(f"{cfg.game} gave an observation with NaN or infinity in it")
-    if cfg.features:
-        return numbers.reshape(cfg.frame_shape)
-
-    low = float(space.low.min())
-    high = float(space.high.max())
-    image = planes((numbers.reshape(space.shape) - low) * (255 / (high - low)))
-    if len(image) != cfg.channels:  # grey is wanted
-        image = np.average(image, 0, [0.299, 0.587, 0.114], keepdims=True)
-    _, H, W = image.shape
-    image = shrink(H, cfg.frame_size) @ image @ shrink(W, cfg.frame_size).T
-    return image.round().clip(0, 255).astype(np.float32)
-
-
-def actions(cfg: Config, env: Any) -> dict[int, int]:
-    """What `env` calls each of an agent's legal actions."""
-    learned = [cfg.env] if cfg.env else cfg.games
-    if env.spec and atari.spelling(env.spec.id) not in map(atari.spelling, learned):
-        raise UserError(f"the agent learned {cfg.game}, not {env.spec.id}")
-    if cfg.env:
-        return {i: int(env.action_space.start) + i for i in range(env.action_space.n)}
-
-    # Both the agent and `env` may have either the game's own actions or all 18.
-    names = env.unwrapped.get_action_meanings()
-    minimal = env.unwrapped.ale.getMinimalActionSet()
-    return {
-        action.value if cfg.shares_actions else i: names.index(action.name)
-        for i, action in enumerate(minimal)
-    }
+def mask_of(env: Any, observation: Any, info: Any) -> np.ndarray | None:
+    """The actions allowed now [A], if the environment says so in one of the usual ways."""
+    mask = None
+    for holder in info, observation:
+        if isinstance(holder, Mapping):
+            mask = holder.get("action_mask", holder.get("action_masks", mask))
+    if mask is None and isinstance(observation, Mapping):  # Tianshou's name for it
+        mask = observation["mask"] if observation.keys() >= {"obs", "mask"} else None
+    if mask is None and env.has_wrapper_attr("action_masks"):
+        mask = env.get_wrapper_attr("action_masks")()
+    if mask is None:
+        return None
+    mask = np.asarray(mask).astype(bool).ravel()
+    if len(mask) != env.action_space.n:
+        raise UserError(f"an action mask has {len(mask)} entries, for {env.action_space.n} actions")
+    return mask if mask.any() else ~mask  # a last state may allow nothing, but is still searched
 
 
 class Games:
-    """As atari.Games. Truncation is a cut, and so is the frame cap, which counts steps."""
+    """As atari.Games. Truncation is a cut, and so is the frame cap, which counts steps.
+
+    A return that is cut goes on from the value of the episode's final observation. So with
+    `keep_final` that observation gets a step of its own, whose action is not played.
+    """
 
     def __init__(self, cfg: Config, seeds: list[int], max_frames: int, screen: Any = None) -> None:
-        options = {"render_mode": "rgb_array"} if screen else {}
-        frames = gym.spaces.Box(-np.inf, np.inf, cfg.frame_shape)
+        self.cfg = cfg
+        options = keywords(cfg) | ({"render_mode": "rgb_array"} if screen else {})
+        name = cfg.env.rpartition(":")[2]  # a stored run imports no module
+        E = len(seeds)
+        with contextlib.ExitStack() as opened:
+            self.envs = [opened.enter_context(make(name, **options)) for _ in seeds]
+            space = self.envs[0].action_space
+            self.ids = self.minimal = [int(space.start) + i for i in range(space.n)]
+            self.legal = torch.ones(len(self.ids), dtype=torch.bool, device=cfg.device)
+            self.cap = max_frames or self.envs[0].spec.max_episode_steps or LONGEST
 
-        def one() -> Any:
-            env = make(cfg.env.rpartition(":")[2], **options)  # a stored run imports no module
-            space = env.observation_space
-            env = gym.wrappers.TransformObservation(env, lambda x: frame(cfg, space, x), frames)
-            return gym.wrappers.TimeLimit(env, max_frames)
+            self.frames = np.zeros((E, *cfg.frame_shape), np.float32)
+            self.allowed = np.ones((E, len(self.ids)), bool)
+            self.elapsed = np.zeros(E, int)
+            self.showing_final = np.zeros(E, bool)
+            self.previous = np.zeros(E, int)  # action
+            self.stickiness = np.random.default_rng(seeds)
+            for i, seed in enumerate(seeds):
+                self.begin(i, seed)
+            self.close = opened.pop_all().close
 
-        self.game = cfg.game
         self.dtype = torch.float32 if cfg.features else torch.uint8
-        self.emulator = gym.vector.SyncVectorEnv([one] * len(seeds), autoreset_mode="SameStep")
-        self.ids = self.minimal = list(actions(cfg, self.emulator.envs[0]).values())
-        self.legal = torch.ones(len(self.ids), dtype=torch.bool, device=cfg.device)
+        self.first_frame = torch.tensor(self.frames, dtype=self.dtype)
+        self.first_allowed = torch.tensor(self.allowed)
+        self.score = np.zeros(E)
+        self.checksum = zlib.crc32(self.frames.tobytes())
 
-        first, _ = self.emulator.reset(seed=[*seeds])
-        self.first_frame = torch.tensor(first, dtype=self.dtype)
-        self.score = np.zeros(len(seeds))
-        self.checksum = zlib.crc32(first)
+    def begin(self, i: int, seed: int | None = None) -> None:
+        self.elapsed[i] = 0
+        self.showing_final[i] = False
+        self.see(i, *reset(self.cfg, self.envs[i], seed))
+
+    def see(self, i: int, observation: Any, info: Any) -> None:
+        env = self.envs[i]
+        with calling(self.cfg):
+            self.frames[i] = observations.frame(self.cfg, env.observation_space, observation)
+            mask = mask_of(env, observation, info)
+        self.allowed[i] = True if mask is None else mask
+
+    def play(self, i: int, action: int) -> tuple[float, bool, bool]:
+        """One environment's reward, and whether its episode is over, and whether it is cut."""
+        if self.showing_final[i]:
+            self.begin(i)
+            return 0.0, False, True
+
+        sticks = self.stickiness.random() < self.cfg.sticky_actions
+        if sticks and self.elapsed[i] and self.allowed[i, self.previous[i]]:
+            action = self.previous[i]
+        self.previous[i] = action
+        with calling(self.cfg):
+            observation, reward, over, cut, info = self.envs[i].step(self.ids[action])
+            reward = np.asarray(reward, float).item()
+            if not abs(reward) < 1e30:
+                raise UserError(f"{self.cfg.game} gave a reward that is NaN or infinite")
+        self.elapsed[i] += 1
+        cut = cut or self.elapsed[i] >= self.cap
+
+        if cut and not over and self.cfg.keep_final:
+            self.showing_final[i] = True
+            cut = False
+        if over or cut:
+            self.begin(i)
+        else:
+            self.see(i, observation, info)
+        return reward, bool(over), bool(cut)
 
     def step(self, action: torch.Tensor) -> atari.Step:
-        frames, reward, over, cut, _ = self.emulator.step(np.array(self.ids)[action.tolist()])
-        if not np.isfinite(reward).all():
-            raise UserError(f"{self.game} gave a reward that is NaN or infinite")
-        for array in frames, reward, over, cut:
+        played = [self.play(i, chosen) for i, chosen in enumerate(action.tolist())]
+        reward, over, cut = map(np.array, zip(*played, strict=True))
+        for array in self.frames, reward, over, cut:
             self.checksum = zlib.crc32(array.tobytes(), self.checksum)
         self.score += reward
         return atari.Step(
-            torch.tensor(frames, dtype=self.dtype),
+            torch.tensor(self.frames, dtype=self.dtype),
             torch.tensor(reward, dtype=torch.float32),
             torch.tensor(over),
             torch.tensor(cut & ~over),
             atari.take_scores(self.score, over | cut),
+            torch.tensor(self.allowed),
         )
 
     def send(self, action: torch.Tensor) -> None:

@@ -5,19 +5,21 @@ import difflib
 import functools
 import re
 import shlex
+import sys
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 
 from tcsr_lib.config import FIELDS, VERSION, Config, Names, UserError, check, flag, limits, preset
-from tcsr_lib.envs import atari
+from tcsr_lib.envs import atari, gyms
 from tcsr_lib.store import compare
 from tcsr_lib.system import machine, terminal
 
 # What --help shows.
 EVERYDAY = """
-    game env tcsr xtra preset seed steps updates start_from out experiment device time_limit
-    eval_every sources
+    game env env_options tcsr xtra preset seed steps updates start_from out experiment device
+    time_limit eval_every sources
 """.split()  # noqa: SIM905
 
 # The headings of --help-all, each by the first setting below it.
@@ -54,6 +56,20 @@ def read(name: str, called: str, text: str) -> Any:
     return value
 
 
+def with_files(words: list[str]) -> list[str]:
+    """Put in the place of each @FILE the words in it, split as a shell would."""
+    found = []
+    for word in words:
+        if not word.startswith("@"):
+            found.append(word)
+            continue
+        text = Path(word[1:]).expanduser().read_text("utf-8-sig")
+        # Unlike shlex, a shell joins continued lines, and begins no comment inside a word.
+        text = re.sub(r"(?<=\S)#", "\0", text.replace("\\\n", ""))
+        found += with_files([x.replace("\0", "#") for x in shlex.split(text, comments=True)])
+    return found
+
+
 class Parser(argparse.ArgumentParser):
     """Makes flags from settings. It reports only the flags given, and a mistake as one line."""
 
@@ -65,7 +81,6 @@ class Parser(argparse.ArgumentParser):
             formatter_class=layout,
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
-            fromfile_prefix_chars="@",
             **options,
         )
         self.add_argument("--version", action="version", version=f"tcsr {VERSION}")
@@ -87,12 +102,10 @@ class Parser(argparse.ArgumentParser):
         else:
             add(metavar="NAME" if field.type is str else "N", type=lambda x: read(name, called, x))
 
-    def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
-        return shlex.split(arg_line.lstrip("\ufeff").removesuffix("\\"), comments=True)
-
     def given(self, argv: list[str] | None) -> dict[str, Any]:
         try:
-            given, unknown = self.parse_known_args(argv)
+            words = with_files(sys.argv[1:] if argv is None else argv)
+            given, unknown = self.parse_known_args(words)
         except (ValueError, RecursionError) as error:
             self.error(f"cannot read the flags in an @FILE: {error}")
         if unknown:
@@ -119,12 +132,12 @@ class Parser(argparse.ArgumentParser):
         raise UserError(" ".join(message.split()))
 
 
-def training_parser(preset: str, everything: bool) -> Parser:
+def training_parser(preset: str, everything: bool, env: str = "") -> Parser:
     about = f"Train an agent, or carry on with a run. In brackets: the `{preset}` preset's values."
     parser = Parser(about, add_help=False, usage="%(prog)s --game NAME [--tcsr] [other settings]")
     parser.add_argument("-h", "--help", action="store_true", help="show the everyday settings")
     parser.add_argument("--help-all", action="store_true", help="show every setting")
-    values = compare.preset_values(preset)
+    values = compare.preset_values(preset, env)
     values["game"] = "or --env"
     values["preset"] = "paper on a GPU, else small; gym with --env"
     values["device"] = "cuda if there is one"
@@ -150,7 +163,7 @@ def parse(argv: list[str] | None) -> dict[str, Any]:
     """The flags that train.py was given."""
     given = training_parser("paper", everything=True).given(argv)
     if "help" in given or "help_all" in given:
-        training_parser(preset_for(given), everything="help_all" in given).print_help()
+        training_parser(preset_for(given), "help_all" in given, given.get("env", "")).print_help()
         raise SystemExit(0)
     if ("game" in given) == bool(given.get("env", "").strip()) and "offline" not in given:
         raise UserError("name a game (--game Breakout), or else an environment (--env CartPole-v1)")
@@ -164,6 +177,8 @@ def read_command(argv: list[str] | None) -> tuple[Config, Names]:
     settings["game"] = atari.find_game(given["game"]) if "game" in given else ""
     settings["device"] = given.get("device") or machine.default_device()
     cfg = preset(preset_for(given), **settings)
+    if cfg.env:
+        cfg = gyms.fit(cfg)
 
     # Warn of what would surprise.
     for name in given:

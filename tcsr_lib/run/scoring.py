@@ -56,14 +56,14 @@ def summarise(played: Played) -> dict[str, Any]:
 
 
 def describe(game: str, played: Evaluation) -> str:
-    cap = f"at {played.max_frames:,} frames"
-    if game not in atari.ROMS:
+    cap = terminal.cut_at(played.max_frames).replace("cut", "cut (*)")
+    if played.max_frames and game not in atari.ROMS:
         cap += " or by the environment"
     marked = zip(played.scores, played.cut, strict=True)
     lines = [
-        f"{game}: {len(played.scores)} games, {sum(played.cut)} of them cut (*) {cap}",
-        "scores: " + " ".join(f"{score:.0f}{'*' if cut else ''}" for score, cut in marked),
-        f"median: {statistics.median(played.scores):.1f}",
+        f"{game}: {len(played.scores)} games, {sum(played.cut)} of them {cap}",
+        "scores: " + " ".join(terminal.figure(score, 0) + "*" * cut for score, cut in marked),
+        f"median: {terminal.figure(statistics.median(played.scores))}",
         f"{'':<26}{'mean':>9}  human-normalised",
     ]
     known = published.SCORES.get(game, {})
@@ -72,7 +72,7 @@ def describe(game: str, played: Evaluation) -> str:
         normalised = "no reference"
         if game in published.HAS_HUMAN_SCORE:
             normalised = f"{published.normalise(game, score):.3f}"
-        lines.append(f"{name:<26}{score:>9.1f}{normalised:>18}")
+        lines.append(f"{name:<26}{terminal.figure(score):>9}{normalised:>18}")
     return "\n".join(lines)
 
 

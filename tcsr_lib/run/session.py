@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from tcsr_lib.config import Config, Names, UserError
+from tcsr_lib.envs import observations
 from tcsr_lib.run import scoring, stages
 from tcsr_lib.run.clock import Clock
 from tcsr_lib.store import compare
@@ -27,6 +28,20 @@ class Session:
         self.cfg = self.folder.as_begun(asked, typed)
         self.folder.check_matches(self.cfg)
         self.board: Any = None  # TensorBoard's writer
+        self.saturated = False
+
+    def finished(self) -> Json:
+        """The run's result, if it has one."""
+        result = self.folder.result()
+        if result and self.folder.is_edited(self.cfg):
+            raise UserError(
+                f"{self.folder.path} was finished before the code or the environment was edited:"
+                " choose another --out or --experiment. eval.py and report.py still open it"
+            )
+        if result:
+            score = terminal.figure(result["mean"])
+            terminal.say(f"{self.folder.path} is already finished, with a score of {score}.")
+        return result
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Json]:
@@ -39,8 +54,13 @@ class Session:
             checkpoint = self.folder.rewind()
             terminal.say(
                 f"Preset {cfg.preset}: {cfg.method} on {cfg.game}, {cfg.size},"
-                f" then {cfg.eval_episodes} games cut at {cfg.eval_max_frames:,} frames."
+                f" then {cfg.eval_episodes} games {terminal.cut_at(cfg.eval_max_frames)}."
             )
+            if cfg.env:
+                masks = ", with an action mask" if cfg.masked else ""
+                terminal.say(f"An observation is read as {observations.describe(cfg)}{masks}.")
+            if checkpoint and self.folder.is_edited(cfg):
+                terminal.warn("the code has changed since this run began. The run records both")
             changed = compare.differences(cfg, self.asked, compare.FIXED)
             if changed:
                 terminal.say(f"The preset has changed. The run carries on as it began: {changed}.")
@@ -59,6 +79,7 @@ class Session:
     @contextlib.contextmanager
     def training(self, update: int) -> Iterator[None]:
         """Within this there is a progress bar, and a signal only makes the `deadline` pass."""
+        self.folder.record_code(self.cfg)
         with contextlib.ExitStack() as stack:
             if self.cfg.tensorboard:
                 from torch.utils.tensorboard import SummaryWriter
@@ -86,8 +107,12 @@ class Session:
 
     def show(self, line: Json, clock: Clock) -> None:
         """Put a line of the log beside the bar."""
+        if line["largest_value"] > 0.9 * self.cfg.largest_value and not self.saturated:
+            self.saturated = True
+            most = f"{self.cfg.largest_value:.3g}, which is the most that --support holds"
+            terminal.warn(f"values are nearing {most}. Larger ones are learned as that")
         left = tqdm.format_interval(clock.left(line["update"]))
-        score = "-" if line["score"] is None else f"{line['score']:.1f}"
+        score = "-" if line["score"] is None else terminal.figure(line["score"])
         losses = [f"{name[5:]} {line[name]:.2f}" for name in line if name.startswith("loss_")]
         self.bar.desc = f"| {left} left | score {score} | {' '.join(losses)} | {clock.shares()}"
 
@@ -116,7 +141,7 @@ class Session:
             "seconds": progress["seconds"],
         }
         if cfg.env:
-            result["env"] = cfg.env
+            result |= {"env": cfg.env, "module": cfg.module}
         files.write_json(self.folder.result_file, result)
         scoring.show(played)
         return result

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ OTHER = "#748ffc"
 class Moment(NamedTuple):
     observation: Tensor  # [1, C, H, W]
     tree: Tree  # a batch of one, on the CPU
+    policy: Tensor  # [A] that the search found
     ids: list[int]  # ALE's, of all the actions
     id: int  # of the action taken
     step: atari.Step
@@ -55,7 +57,8 @@ def draw(wanted: dict[str, str], runs: dict[str, Trained], at: int) -> None:
                 raise UserError(f"--dream needs one game, not {player.cfg.game} and {cfg.game}")
     moments = []
     if "dream" in wanted or "tree" in wanted:
-        moments = list(itertools.islice(play(player, console(player.cfg)), last + 1))
+        with closing(console(player.cfg)) as game:
+            moments = list(itertools.islice(play(player, game), last + 1))
     for step, moment in enumerate(moments[:-1]):
         if moment.step.scores:
             raise UserError(
@@ -68,7 +71,8 @@ def draw(wanted: dict[str, str], runs: dict[str, Trained], at: int) -> None:
     if "tree" in wanted:
         plots.save(search_tree(player.cfg, moments[at], at), wanted["tree"])
     if "video" in wanted:
-        video(player, wanted["video"])
+        with closing(console(player.cfg, screen=bool(player.cfg.env))) as game:
+            video(player, game, wanted["video"])
 
 
 def console(cfg: Config, screen: Any = None) -> Any:
@@ -79,17 +83,23 @@ def console(cfg: Config, screen: Any = None) -> Any:
 def play(run: Trained, game: Any) -> Iterator[Moment]:
     cfg = run.cfg
     speed = Speed.choose(cfg)
-    planner = Planner(cfg, speed, speed.place(run.learner.model, cfg.device), explore=False)
+    model = speed.place(run.learner.model, cfg.device)
+    planner = Planner(cfg, speed, model, explore=False, fewest=len(game.minimal))
+    legal = game.first_allowed.to(cfg.device)
     frames = [game.first_frame] * cfg.stack
     torch.manual_seed(cfg.seed_for("evaluation"))
     while True:
         observation = torch.cat(frames, 1)
-        tree, _ = planner.search(observation.to(cfg.device), game.legal, *planner.draw(1))
-        action = choose(planner.rule.policy(tree, cfg.discount), planner.temperature)
+        tree, _ = planner.search(observation.to(cfg.device), legal, *planner.draw(1))
+        policy = planner.rule.policy(tree, cfg.discount)
+        action = choose(policy, planner.temperature)
         step = game.step(action)
+        tree = tree._replace(value_sum=tree.value_sum * model.unit, reward=tree.reward * model.unit)
         tree = Tree._make(array.cpu() for array in tree)
-        yield Moment(observation, tree, game.ids, game.ids[int(action)], step)
+        yield Moment(observation, tree, policy[0].cpu(), game.ids, game.ids[int(action)], step)
         frames = [*frames[1:], step.frame]
+        if step.allowed is not None:
+            legal = step.allowed.to(cfg.device)
 
 
 def action_name(cfg: Config, id: int) -> str:
@@ -112,10 +122,11 @@ def imagine(run: Trained, player: Config, ids: list[int]) -> Tensor:
     cfg = run.cfg
     learner: Any = run.learner.cpu()
     same_game = ["seed", "sticky_actions", "eval_max_frames"]
-    game = console(cfg.replace(**{name: getattr(player, name) for name in same_game}))
-    actions = torch.tensor([game.ids.index(id) for id in ids])[:, None]
-    frames = [game.first_frame] * cfg.stack
-    frames += [game.step(action).frame for action in actions[:-DREAM_STEPS]]
+    cfg = cfg.replace(**{name: getattr(player, name) for name in same_game})
+    with closing(console(cfg)) as game:
+        actions = torch.tensor([game.ids.index(id) for id in ids])[:, None]
+        frames = [game.first_frame] * cfg.stack
+        frames += [game.step(action).frame for action in actions[:-DREAM_STEPS]]
     latents = learner.unroll(torch.cat(frames[-cfg.stack :], 1) / 255, actions[-DREAM_STEPS:])
     return learner.decoder(torch.cat(latents))[:, -cfg.channels :].clamp(0, 1)
 
@@ -147,6 +158,7 @@ def dream(runs: dict[str, Trained], player: Config, moments: list[Moment]) -> Fi
 def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
     """One search from left to right, with the line of most visited actions marked."""
     tree: Any = Tree._make(array[..., 0].numpy() for array in moment.tree)
+    simulations = len(tree.parent) - 1
     children = [row[row > 0] for row in tree.child]
     line = [0]
     while len(children[line[-1]]):
@@ -170,7 +182,7 @@ def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
     left.imshow(as_image(moment.observation[0, -cfg.channels :]), cmap="gray")
     left.set_title(f"{cfg.game}, step {at}")
     left.axis("off")
-    right.set_title(f"{cfg.simulations} simulations. N: visits, P: prior, V: mean value, r: reward")
+    right.set_title(f"{simulations} simulations. N: visits, P: prior, V: mean value, r: reward")
     right.set(xlim=(-0.5, columns - 0.5), ylim=(rows - 0.5, -0.5))
     right.axis("off")
 
@@ -179,64 +191,64 @@ def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
         visits = tree.visits[node]
         value = tree.value_sum[node] / visits
         colour = CHOSEN if node in line else OTHER
-        text = f"root\nN {visits:.0f}\nV {value:.2f}"
+        text = f"root\nN {visits:.0f}\nV {value:.3g}"
         if node:
             parent = tree.parent[node]
             action = tree.action[node]
-            thickness = 0.7 + 6 * visits / cfg.simulations
+            thickness = 0.7 + 6 * visits / simulations
             right.plot([x - 1, x], [height[parent], y], color=colour, linewidth=thickness)
             text = (
                 f"{action_name(cfg, moment.ids[action])}\n"
                 f"N {visits:.0f}  P {tree.prior[parent, action]:.2f}\n"
-                f"V {value:.2f}  r {tree.reward[node]:z.2f}"
+                f"V {value:.3g}  r {tree.reward[node]:.2g}"
             )
         box = dict(boxstyle="round", fc="white", ec=colour, lw=2 if node in line else 1)
         right.text(x, y, text, fontsize=8, ha="center", va="center", bbox=box)
     return figure
 
 
-def filmed(run: Trained) -> Iterator[tuple[Image.Image, Moment]]:
+def filmed(run: Trained, game: Any) -> Iterator[tuple[Image.Image, Moment]]:
     """Each moment of a game, with its screen at full size."""
     cfg = run.cfg
     if not cfg.env:  # the agent's frames are shrunk, so a second console follows its actions
         twin = console(cfg, atari.screen_size(cfg.game))
         frame = twin.first_frame
-        for moment in play(run, console(cfg)):
+        for moment in play(run, game):
             yield Image.fromarray(as_image(frame[0]).numpy()), moment
             frame = twin.step(torch.tensor([twin.ids.index(moment.id)])).frame
 
-    game = console(cfg, screen=True)
     moments = play(run, game)
     while True:
         try:
-            screen = Image.fromarray(game.emulator.render()[0])
+            screen = Image.fromarray(game.envs[0].render())
         except Exception as error:  # it may lack a package, a display or any way to draw
             raise UserError(f"{cfg.game} gives no picture to film: {error}") from None
         size = round(screen.width * 210 / screen.height), 210
         yield screen.resize(size, Image.Resampling.BOX), next(moments)
 
 
-def video(run: Trained, name: str) -> None:
-    """One game at its own size and speed, with the root's visits and value beside it."""
+def video(run: Trained, game: Any, name: str) -> None:
+    """One game at its own size and speed, with the search's policy and value beside it."""
     cfg = run.cfg
     pictures = []
     score = 0.0
-    for screen, moment in terminal.bar(itertools.islice(filmed(run), LONGEST), "filming: step {n}"):
+    film = itertools.islice(filmed(run, game), LONGEST)
+    for screen, moment in terminal.bar(film, "filming: step {n}"):
         picture = Image.new("RGB", (screen.width + 150, screen.height), "#212529")
         picture.paste(screen)
         pen = ImageDraw.Draw(picture)
         pen.fontmode = "1"  # without smoothing, a frame's colours fit a GIF's palette
         x = screen.width + 6
-        pen.text((x, 4), f"score {score:.0f}    value {moment.tree.root_value.item():z.2f}")
+        value = moment.tree.root_value.item()
+        pen.text((x, 4), f"score {terminal.figure(score, 0)}   value {value:.3g}")
 
         legal = moment.tree.legal[:, 0].nonzero()[:, 0].tolist()
-        shares = moment.tree.root_visits[0] / cfg.simulations
         spacing = min(16, (screen.height - 24) // len(legal))
         for row, action in enumerate(legal):
             id = moment.ids[action]
             y = 22 + row * spacing
             pen.text((x, y - 2), action_name(cfg, id))
-            bar = x + 80, y, x + 80 + 60 * shares[action].item(), y + 7
+            bar = x + 80, y, x + 80 + 60 * moment.policy[action].item(), y + 7
             pen.rectangle(bar, CHOSEN if id == moment.id else OTHER)
         pictures.append(picture.quantize())
         score += moment.step.reward.item()
@@ -246,4 +258,6 @@ def video(run: Trained, name: str) -> None:
         pictures[0].save(
             file, "GIF", save_all=True, append_images=pictures[1:], duration=70, loop=0
         )
-    terminal.say(f"Wrote {name}: {len(pictures):,} steps, with a score of {score:.0f}.")
+    terminal.say(
+        f"Wrote {name}: {len(pictures):,} steps, with a score of {terminal.figure(score, 0)}."
+    )

@@ -63,7 +63,7 @@ def estimates(statistics: dict[str, Statistic], scores: Scores) -> dict[str, Est
     """Statistics with 95% intervals by the stratified bootstrap, which redraws each game's runs."""
     random = np.random.default_rng(0)
     resampled = defaultdict(list)
-    if max(map(len, scores)) > 1:  # or there is nothing to redraw
+    if min(map(len, scores)) > 1:  # one run shows nothing of how far seeds differ
         for _ in range(RESAMPLES // AT_ONCE):
             draws = [random.choice(runs, (AT_ONCE, len(runs))) for runs in scores]
             for name, statistic in statistics.items():

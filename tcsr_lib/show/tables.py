@@ -9,6 +9,7 @@ import numpy as np
 from tcsr_lib.envs import published
 from tcsr_lib.show import stats
 from tcsr_lib.show.variants import Protocol, Table, Tables, normalised, pairs, raw, shared_games
+from tcsr_lib.system.terminal import figure
 
 
 def in_columns(rows: list[list[str]]) -> str:
@@ -17,10 +18,10 @@ def in_columns(rows: list[list[str]]) -> str:
     return "\n".join(lines)
 
 
-def with_interval(figure: stats.Estimate) -> str:
-    if figure["low"] is None:
-        return f"{figure['value']:.3f}"
-    return "{value:.3f} [{low:.3f}, {high:.3f}]".format(**figure)
+def with_interval(estimate: stats.Estimate) -> str:
+    if estimate["low"] is None:
+        return f"{estimate['value']:.3f}"
+    return "{value:.3f} [{low:.3f}, {high:.3f}]".format(**estimate)
 
 
 def aggregates(table: Table) -> dict[str, dict[str, stats.Estimate]]:
@@ -41,7 +42,7 @@ def game_rows(table: Table) -> list[list[str]]:
         row = [game]
         for name in names:
             seeds = table[name].get(game)
-            row.append(f"{raw(seeds).mean():.1f} ({len(seeds)})" if seeds else "-")
+            row.append(f"{figure(raw(seeds).mean())} ({len(seeds)})" if seeds else "-")
         known = published.SCORES.get(game, {})
         row += [f"{known[player]:.1f}" if player in known else "-" for player in published.PLAYERS]
         rows.append(row)
@@ -88,9 +89,9 @@ def gaps(table: Table) -> list[str]:
     for name, games in sorted(table.items()):
         runs = [run for seeds in games.values() for run in seeds.values()]
         lists: dict[str, Any] = {
-            "differs from the preset in": runs[0].variant,
+            "differs from the preset in": [x for x in runs[0].variant if not x.startswith("code=")],
             "lacks these of the 26 games": normalised(games) and published.BENCHMARK - games.keys(),
-            "has one run, and so no spread for an interval, on": [
+            "has one run, and so no interval, on": [
                 game for game in games if len(games[game]) == 1
             ],
             "has no human score to normalise by on": games.keys() - published.HAS_HUMAN_SCORE,

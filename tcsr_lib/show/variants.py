@@ -1,5 +1,6 @@
 """Finding runs, and sorting them into those that can be averaged together."""
 
+import contextlib
 import json
 import math
 import os
@@ -13,10 +14,11 @@ from tcsr_lib.config import FIELDS, UserError
 from tcsr_lib.envs import atari, published
 from tcsr_lib.store import compare
 from tcsr_lib.store.run_folder import RunFolder, changes
-from tcsr_lib.system import files
+from tcsr_lib.system import files, terminal
 
 STAGES = "source", "teacher", "multigame", "student"  # XTRA's, which are not counted
 NOT_SETTINGS = "format", "chosen", "relative_paths", "datasets", "versions", "machine"
+CODE = "code", "env_code"
 
 # These leave what a run learns as it is: the first always, and the second without XTRA.
 WATCHING = "decoder", "decoder_batch", "log_every", "eval_episodes", "eval_max_frames", "eval_every"
@@ -30,7 +32,8 @@ class Protocol(NamedTuple):
     max_frames: int
 
     def __str__(self) -> str:
-        return "preset {}, {:,} steps, {:,} updates, games cut at {:,} frames".format(*self)
+        size = f"{self.env_steps:,} steps, {self.updates:,} updates"
+        return f"preset {self.preset}, {size}, games {terminal.cut_at(self.max_frames)}"
 
 
 class Run(NamedTuple):
@@ -47,6 +50,13 @@ Seeds = dict[int, Run]
 Games = dict[str, Seeds]
 Table = dict[str, Games]  # by the variant's name
 Tables = dict[Protocol, Table]
+
+
+class Survey(NamedTuple):
+    """What must be known of all the runs to sort any one."""
+
+    origins: dict[str, list[tuple[str, str]]]  # the game and seed of each that began from a path
+    codes: set[str]  # that they were made by
 
 
 class NotCounted(Exception):
@@ -71,9 +81,13 @@ def find_runs(paths: list[str]) -> list[RunFolder]:
 
 
 def is_foreign(folder: RunFolder) -> bool:
-    """Whether its config.json is some other program's. One of a newer format is refused."""
-    if not folder.config_file.exists():
-        return False
+    """Whether its files are some other program's. A config.json of a newer format is refused."""
+    if not folder.config_file.exists():  # a result alone counts, if it says what it is of
+        try:
+            result = json.loads(folder.result_file.read_bytes())
+        except ValueError:
+            return True
+        return not (isinstance(result, dict) and result.keys() >= {"game", "method", "preset"})
     try:
         stored = json.loads(folder.config_file.read_bytes())
     except ValueError:
@@ -82,7 +96,7 @@ def is_foreign(folder: RunFolder) -> bool:
     return not (ours and folder.description())
 
 
-def variant(folder: RunFolder) -> tuple[str, ...]:
+def variant(folder: RunFolder, survey: Survey) -> tuple[str, ...]:
     """How the settings that decide a run's learning differ from its preset's."""
     if not folder.config_file.exists():
         return ()
@@ -95,19 +109,38 @@ def variant(folder: RunFolder) -> tuple[str, ...]:
         ignored.append("pretrained")  # it is the student that the other settings give
 
     # A setting that we do not know is a fork's own.
-    found = {name: stored[name] for name in sorted(stored.keys() - {*FIELDS, *NOT_SETTINGS})}
+    found = {name: stored[name] for name in sorted(stored.keys() - {*FIELDS, *NOT_SETTINGS, *CODE})}
     for name, value in changes(cfg).items():
-        if name in ("pretrained", "start_from"):  # each game and seed may have its own
-            value = re.sub(rf"-s{cfg.seed}\b", "-sSEED", os.path.normpath(value))
-            value = value.replace(cfg.game, "GAME")
+        if name in ("pretrained", "start_from"):  # each game and seed may have its own, or share
+            value = os.path.normpath(value)
+            games, seeds = map(set, zip(*survey.origins[value], strict=True))
+            if len(seeds) == 1:
+                value = re.sub(rf"-s{cfg.seed}\b", "-sSEED", value)
+            if len(games) == 1:
+                value = value.replace(cfg.game, "GAME")
         if name not in ignored and not compare.why_idle(cfg, name):
             found[name] = value
+    if "code" in stored and len(survey.codes) > 1:
+        found["code"] = stored["code"]
     return tuple(compare.as_typed(*change) for change in found.items())
 
 
-def read(folder: RunFolder) -> Run:
+def survey_of(folders: list[RunFolder]) -> Survey:
+    survey = Survey(defaultdict(list), set())
+    for folder in folders:
+        with contextlib.suppress(UserError):  # `read` says what is wrong
+            stored = folder.description()
+            for path in filter(None, [stored.get("pretrained"), stored.get("start_from")]):
+                run = str(stored.get("game")), str(stored.get("seed"))
+                survey.origins[os.path.normpath(str(path))].append(run)
+            if "code" in stored:
+                survey.codes.add(str(stored["code"]))
+    return survey
+
+
+def read(folder: RunFolder, survey: Survey) -> Run:
     if is_foreign(folder):
-        raise NotCounted(f"Not counted, as its config.json is not a run's: {folder.path}")
+        raise NotCounted(f"Not counted, as its files are not a run's: {folder.path}")
     result = folder.result()
     if not result:
         raise NotCounted(f"Unfinished: {folder.path}")
@@ -126,10 +159,12 @@ def read(folder: RunFolder) -> Run:
         raise NotCounted(f"Not counted, as {problem}: {folder.path}")
     if method in STAGES:
         raise NotCounted(f"A {method} run, so not counted: {folder.path}")
+    if result.get("module"):  # two modules may register the same name
+        game = f"{result['module']}:{game}"
     if "env" not in result:
         game = atari.NAMES.get(atari.spelling(game), game)
     try:
-        return Run(folder, protocol, method, game, seed, mean, variant(folder))
+        return Run(folder, protocol, method, game, seed, mean, variant(folder, survey))
     except UserError as error:  # such as a preset that this version does not have
         raise NotCounted(f"Not counted, as its settings cannot be read: {error}") from None
 
@@ -138,9 +173,10 @@ def gather(folders: list[RunFolder]) -> tuple[Tables, list[str]]:
     """A table for each protocol, and a note on each folder that is in none."""
     pools: dict[tuple[Protocol, str], dict[Any, Games]] = defaultdict(lambda: defaultdict(dict))
     notes = []
+    survey = survey_of(folders)
     for folder in folders:
         try:
-            run = read(folder)
+            run = read(folder, survey)
         except NotCounted as reason:
             notes.append(str(reason))
             continue

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tcsr import Architecture
-from tcsr_lib.config import FIELDS, PRESETS, Config, UserError, flag
+from tcsr_lib.config import FIELDS, Config, UserError, flag, preset_settings
 from tcsr_lib.store import legacy
 
 # These say where and how fast a run goes, and not what it is, so they may change on resuming.
@@ -19,12 +19,15 @@ NETWORK += "grey", "colours", "projector_width", "predictor_width"
 
 # A setting has no effect unless one of these others is on.
 NEEDS = {
+    "keep_final": "env",
+    "horizon": "lstm_size",
     "tcsr_weight": "tcsr",
     "decoder_batch": "decoder",
     "considered": "gumbel",
     "gumbel_scale": "gumbel",
     "gumbel_floor": "gumbel",
     "prior_weight": "gumbel",
+    "uniform_share": "gumbel",
     "value_visits": "gumbel",
     "noise_concentration": "noise_share",
     "priority_correction": "priority_exponent",
@@ -40,6 +43,8 @@ NEEDS = {
 # When a setting is on, these others have no effect.
 OVERRULES = {
     "out": "experiment",
+    "env": "snapshots dataset_steps dataset_games",
+    "features": "grey shift encoder blocks",
     "gumbel": "noise_concentration noise_share",
     "xtra": "all_actions",
     "as_source": "all_actions",
@@ -57,18 +62,18 @@ def why_idle(cfg: Config, name: str) -> str:
         return "without " + " or ".join(map(flag, needs))
     for other, overruled in OVERRULES.items():
         if getattr(cfg, other) and name in overruled.split():
-            return f"with {flag(other)}"
+            return "on observations like these" if other == "features" else f"with {flag(other)}"
     return ""
 
 
-def preset_values(preset: str) -> dict[str, Any]:
+def preset_values(preset: str, env: str = "") -> dict[str, Any]:
     defaults = {name: field.default for name, field in FIELDS.items()}
-    return defaults | PRESETS[preset] | {"preset": preset}
+    return defaults | preset_settings(preset, env) | {"preset": preset}
 
 
 def unusual(cfg: Config) -> dict[str, Any]:
     """The settings that make this another run than its preset's, whatever its game."""
-    usual = preset_values(cfg.preset) | {"game": cfg.game}
+    usual = preset_values(cfg.preset, cfg.env) | {"game": cfg.game}
     return {name: getattr(cfg, name) for name in FIXED if getattr(cfg, name) != usual[name]}
 
 
@@ -81,7 +86,8 @@ def differences(there: Any, here: Config, names: Iterable[str]) -> str:
             a = " ".join(sorted(a))
             b = " ".join(sorted(b))
         if a != b:
-            found.append(f"{flag(name)} is {str(a) or 'unset'} there, not {str(b) or 'unset'}")
+            called = flag(name) if FIELDS[name].metadata else f"the environment's {name}"
+            found.append(f"{called} is {str(a) or 'unset'} there, not {str(b) or 'unset'}")
     return "; ".join(found)
 
 

@@ -35,7 +35,8 @@ class Dataset:
             self.game = atari.find_game(about["game"])
             self.frame_size = about["frame_size"]
             self.grey = about["grey"]
-            self.legal = torch.tensor([id in about["actions"] for id in range(atari.ALL_ACTIONS)])
+            self.minimal = list(about["actions"])
+            self.legal = torch.tensor([id in self.minimal for id in range(atari.ALL_ACTIONS)])
             self.shard_steps = int(about["shard_steps"])
             self.checksums = list(about["checksums"])
         self.shards = len(self.checksums)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tcsr_lib.config import FROM_ENV, Config
+
 # A run's config.json lacks the settings that are newer than the run. It then behaved as their
 # defaults do, unless they are listed here.
 BEFORE: dict[str, Any] = {
@@ -22,6 +24,16 @@ ORDER = """
     eval_every batch_norm sticky_actions start_from env features colours random_hold
     batch_norm_share head_block anneal gumbel considered gumbel_scale imitation whole_batches
 """.split()  # noqa: SIM905
+
+
+def reading(stored: dict[str, Any], cfg: Config) -> dict[str, Any]:
+    """Before boards, more observations were taken for pictures. Such a run keeps its reading."""
+    return {} if "rows" in stored else {name: getattr(cfg, name) for name in FROM_ENV}
+
+
+def agents_value(cfg: Config) -> str:
+    """The `value_target` that `Agent.value` shows. For earlier runs it is the root's mean."""
+    return "improved" if cfg.absorbing else "search"
 
 
 def chosen(stored: dict[str, Any], unusual: dict[str, Any]) -> list[str]:

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tcsr import Learner
-from tcsr_lib.config import FIELDS, Config, UserError
+from tcsr_lib.config import FIELDS, FROM_ENV, VERSION, Config, UserError
 from tcsr_lib.envs import atari, published
-from tcsr_lib.store import compare, legacy
+from tcsr_lib.store import code, compare, legacy
 from tcsr_lib.system import files
 
 FORMAT = 1
@@ -122,7 +122,10 @@ class RunFolder:
             return cfg
         then = compare.unusual(there)
         chosen = {*legacy.chosen(self.description(), then), *compare.unusual(cfg), *typed}
-        return cfg.replace(**{name: then[name] for name in then if name not in chosen})
+        kept = {name: then[name] for name in then if name not in chosen and name not in FROM_ENV}
+        if there.env == cfg.env:
+            kept |= legacy.reading(self.description(), there)
+        return cfg.replace(**kept)
 
     def check_matches(self, cfg: Config) -> None:
         """Refuse a folder that holds anything but the run that `cfg` describes."""
@@ -138,6 +141,14 @@ class RunFolder:
                 f"{self.path} holds a run with other settings ({changed}):"
                 " choose another --out, or give each setting a folder with --experiment NAME"
             )
+
+    def is_edited(self, cfg: Config) -> bool:
+        """Whether the run last had other code than today's. A new version is no edit."""
+        stored = self.description()
+        method = stored.get("code", [""])[-1]
+        if not method.startswith(f"{VERSION}-"):
+            return False
+        return (method, stored["env_code"]) != (code.of_method(), code.of_environment(cfg))
 
     def is_unused(self) -> bool:
         """Whether it holds no more than a command leaves if it is killed as it starts."""
@@ -166,6 +177,8 @@ class RunFolder:
             "chosen": list(compare.unusual(cfg)),
             "relative_paths": {p: os.path.relpath(os.path.realpath(p), here) for p in cfg.inputs},
             "datasets": datasets,
+            "code": [code.of_method()],
+            "env_code": code.of_environment(cfg),
             "versions": {
                 "python": platform.python_version(),
                 "torch": torch.__version__,  # this names its CUDA build too
@@ -175,6 +188,16 @@ class RunFolder:
             "machine": machine,
         }
         files.write_json(self.config_file, {"format": FORMAT} | dataclasses.asdict(cfg) | about)
+
+    def record_code(self, cfg: Config) -> None:
+        """Add today's code to that which the run has had."""
+        stored = self.description()
+        versions = list(stored.get("code", ["unrecorded"]))
+        if versions[-1] != code.of_method():
+            versions.append(code.of_method())
+        now = stored | {"code": versions, "env_code": code.of_environment(cfg)}
+        if now != stored:
+            files.write_json(self.config_file, now)
 
     def rewind(self) -> Json:
         """The checkpoint to resume from, if any. Later log lines go, to be written again."""
@@ -203,7 +226,7 @@ class RunFolder:
 
 def changes(cfg: Config) -> Json:
     """A run's differences from its preset, but for those that its game, method and seed tell."""
-    told = ["seed", "tcsr", "xtra", "as_source", "env", "features", "colours"]
+    told = ["seed", "tcsr", "xtra", "as_source", "env", *FROM_ENV]
     if cfg.sources == published.usual_sources(cfg.game):
         told.append("sources")
     return {name: value for name, value in compare.unusual(cfg).items() if name not in told}

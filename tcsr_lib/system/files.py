@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from tcsr_lib.config import UserError
-from tcsr_lib.system.terminal import is_out_of_memory
+from tcsr_lib.system.terminal import is_environments, is_out_of_memory
 
 
 class Busy(UserError):
@@ -28,9 +28,11 @@ def reading(path: Path) -> Iterator[None]:
     """Blame any failure on the file: a damaged one can make its reader raise almost anything."""
     try:
         yield
-    except FileNotFoundError:
-        raise UserError(f"{path} is missing") from None
     except Exception as error:
+        if is_environments(error):  # resuming plays the environment while it reads a checkpoint
+            raise
+        if isinstance(error, FileNotFoundError):
+            raise UserError(f"{path} is missing") from None
         if isinstance(error, PermissionError | UserError) or is_out_of_memory(error):
             raise
         cause = str(error).partition("\n")[0]

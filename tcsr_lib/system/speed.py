@@ -118,11 +118,14 @@ class Speed:
 @functools.cache
 def prepare_to_compile() -> None:
     """PyTorch would keep compiled code in the temporary folder, which a reboot or a job loses."""
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(caches / "tcsr"))
+    from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+    if cache_dir() == os.path.abspath(default_cache_dir()):  # the user has chosen no other
+        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "tcsr")
     terminal.say(
         "Compiling. The first time, expect 5 to 8 minutes with no progress shown."
-        f" The code is kept in {folder}, so later starts are quick."
+        f" The code is kept in {cache_dir()}, so later starts are quick."
     )
 
 

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from tcsr_lib.config import UserError
 
 TIME_LEFT = "|{bar:8}| {remaining} left"  # a layout for `bar`
+ENVIRONMENTS_OWN = "This error was raised by the environment."  # a note on an exception
 
 # Besides Ctrl-C and SIGTERM: a closed terminal, SIGQUIT, and the warnings that schedulers send.
 OTHER_STOPS = signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU
@@ -51,6 +52,17 @@ def warn(text: str) -> None:
     Screen(sys.stderr).write(f"warning: {text}\n")
 
 
+def figure(x: float, decimals: int = 1) -> str:
+    """With so many decimals, or as many more as show three digits of a small number."""
+    if x and math.isfinite(x) and x != round(x, decimals):
+        decimals = max(decimals, min(12, 2 - math.floor(math.log10(abs(x)))))
+    return f"{x:.{decimals}f}"
+
+
+def cut_at(frames: int) -> str:
+    return f"cut at {frames:,} frames" if frames else "cut at the environment's limit"
+
+
 def bar(work: Any, layout: str, leave: bool = False, initial: int = 0) -> "tqdm[Any]":
     """A progress bar over `work`, which is a number of steps or the things to go through."""
     return tqdm(
@@ -63,6 +75,10 @@ def bar(work: Any, layout: str, leave: bool = False, initial: int = 0) -> "tqdm[
         miniters=0,
         dynamic_ncols=True,
     )
+
+
+def is_environments(error: BaseException) -> bool:
+    return ENVIRONMENTS_OWN in getattr(error, "__notes__", [])
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -83,6 +99,8 @@ def plain_errors(sizes: str = "the amount asked for") -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:
+        if is_environments(error) and not isinstance(error, UserError):
+            raise  # its author needs the traceback
         sys.exit("error: " + " ".join(str(error).splitlines()))
     except KeyboardInterrupt:
         Screen(sys.stderr).write("Interrupted.\n")
