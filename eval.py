@@ -61,6 +61,7 @@ def load(path: str, game: str, env: str, changes: dict[str, Any]) -> Trained:
     if env:
         named = gyms.fit(run.cfg.replace(env=env))
         named = named.replace(**legacy.reading(RunFolder(path).description(), run.cfg))
+        named = named.replace(module=run.cfg.module and named.module)  # it may have named none
         changed = compare.differences(run.cfg, named, compare.FIXED)
         if changed:
             raise UserError(f"{path} did not learn {env}: {changed}")

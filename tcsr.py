@@ -313,8 +313,10 @@ class Standardise(nn.Module):
             share = 1 / self.batches.add_(1)
             self.mean.lerp_(x.mean((0, 2, 3))[:, None, None], share)
             self.variance.lerp_((x - self.mean).square().mean((0, 2, 3))[:, None, None], share)
-        scale = torch.where(self.variance > 0, self.variance.rsqrt(), 1)
-        return ((x - self.mean) * scale).asinh()  # asinh shrinks outliers
+        deviation = x - self.mean
+        scaled = (deviation * self.variance.rsqrt()).asinh()  # asinh shrinks outliers
+        # What has never varied has no scale, but a change in it is news.
+        return torch.where(self.variance > 0, scaled, deviation.sign())
 
 
 class Dynamics(nn.Module):

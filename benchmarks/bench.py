@@ -14,7 +14,7 @@ import torch
 from measure import DEVICE, isolated, peak_gigabytes, timed
 
 from mcts_kernel import search
-from tcsr_lib import config
+from tcsr_lib import config, presets
 from tcsr_lib.planner import Plan, snapshot
 from tcsr_lib.run.clock import work
 from tcsr_lib.store import dataset
@@ -124,7 +124,7 @@ def time_rung(preset: str, rung: Rung) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--preset", default="paper", choices=config.PRESETS)
+    parser.add_argument("--preset", default="paper", choices=presets.PRESETS)
     parser.add_argument("--json", action="store_true", help="print JSON, and the table to stderr")
     args = parser.parse_args()
     cfg = config.preset(args.preset, device=DEVICE)

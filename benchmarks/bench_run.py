@@ -9,7 +9,7 @@ import time
 
 from measure import DEVICE, peak_gigabytes
 
-from tcsr_lib import config
+from tcsr_lib import config, presets
 from tcsr_lib.run.clock import PHASES, work
 from tcsr_lib.system.machine import hardware, tune_process
 from tcsr_lib.system.speed import Speed
@@ -26,7 +26,7 @@ def advance_to(update: int, trainer: Trainer) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--preset", default="paper", choices=config.PRESETS)
+    parser.add_argument("--preset", default="paper", choices=presets.PRESETS)
     parser.add_argument("--no-compile", action="store_true")
     args = parser.parse_args()
     tune_process()

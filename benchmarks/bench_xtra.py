@@ -13,6 +13,7 @@ from measure import DEVICE, timed
 from bench import filled_trainer
 from tcsr_lib import config, xtra
 from tcsr_lib.envs.published import DIVERSE
+from tcsr_lib.presets import PRESETS
 from tcsr_lib.replay import LABELS
 from tcsr_lib.store import compare, dataset
 from tcsr_lib.store.run_folder import RunFolder
@@ -44,7 +45,7 @@ def make_student(cfg: config.Config) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--preset", default="paper", choices=config.PRESETS)
+    parser.add_argument("--preset", default="paper", choices=PRESETS)
     cfg = config.preset(parser.parse_args().preset, device=DEVICE, tcsr=True, steps=4096)
     tune_process()
     speed = Speed.choose(cfg)

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from checkout import ROOT
 
-from tcsr_lib.config import PRESETS, UserError
+from tcsr_lib.config import UserError
+from tcsr_lib.presets import PRESETS
 from tcsr_lib.store.run_folder import RunFolder
 from tcsr_lib.system import files, terminal
 

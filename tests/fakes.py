@@ -11,7 +11,7 @@ import torch
 from ale_py import Action
 
 from tcsr import Batch, Learner, Model
-from tcsr_lib import config
+from tcsr_lib import config, presets
 from tcsr_lib.run import scoring
 from tcsr_lib.system.speed import Speed
 from train import Trainer, train
@@ -28,7 +28,7 @@ RECIPE = """
     first_td_steps td_steps first_temperature stored_latents replacement absorbing encoder head_max
     lstm_size reward_weight target_lag
 """
-RECIPE = {name: config.QUICK[name] for name in RECIPE.split()}
+RECIPE = {name: presets.QUICK[name] for name in RECIPE.split()}
 RECIPE |= dict(detours=0.3, first_target_every=2)
 
 

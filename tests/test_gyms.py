@@ -143,6 +143,14 @@ def test_a_vectors_scale_and_offset_make_no_difference(power, offset):
     )
 
 
+def test_a_state_that_is_first_met_after_the_statistics_froze_stands_out():
+    states = torch.eye(4)[:, :, None, None] / 255
+    standardise = Standardise(4)
+    standardise(states[:2])
+    new, newer = standardise.eval()(states[2:])
+    assert (new - newer).flatten().tolist() == [0, 0, 1, -1]
+
+
 @pytest.mark.parametrize(
     "typed, words",
     [
@@ -253,6 +261,14 @@ def test_a_module_of_ones_own_is_trained_on_and_never_imported_unasked(capsys):
 def test_one_that_does_not_render_is_not_filmed():
     train.train(config.preset("smoke", env=steps().env, updates=1, out="run"))
     assert "Steps-v0" in refusal(evaluation.main, ["run", "--video", "a.gif"], ".")
+
+
+def test_a_run_that_named_no_module_is_evaluated_through_one(capsys):
+    shutil.copy(EXAMPLE, ".")
+    gyms.fit(tiny(env="catch:Catch-v0"))
+    train.train(tiny(env="Catch-v0", updates=1, out="run"))
+    evaluation.main(["run", "--env", "catch:Catch-v0"])
+    assert capsys.readouterr().out.count("this agent") == 2
 
 
 def test_the_example_can_be_won():

@@ -11,7 +11,7 @@ ROWS = [  # a file imports from the rows below its own and, one way only, from i
     "xtra agent show",
     "planner store",
     "replay explore envs system",
-    "config tcsr mcts_kernel",
+    "config presets tcsr mcts_kernel",
 ]
 ROW = {room: number for number, row in enumerate(ROWS) for room in row.split()}
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from tcsr import Architecture
-from tcsr_lib.config import FIELDS, Config, UserError, flag, preset_settings
+from tcsr_lib.config import FIELDS, Config, UserError, flag
+from tcsr_lib.presets import preset_settings
 from tcsr_lib.store import legacy
 
 # These say where and how fast a run goes, and not what it is, so they may change on resuming.
