@@ -20,7 +20,8 @@ from tcsr_lib.envs import published
 from tcsr_lib.show import plots, stats, tables, variants
 from tcsr_lib.system import terminal
 
-TUNED_ON = "Assault", "Boxing", "Breakout", "Pong", "Qbert"
+TUNED_ON = "Assault Boxing Breakout CrazyClimber Freeway Jamesbond Kangaroo Pong Qbert"
+TUNED_ON += " RoadRunner UpNDown"
 ARMS = {"tcsr": "with --tcsr", "efficientzero": "without --tcsr"}
 STATISTICS = {
     "mean with, less without": stats.difference(stats.AGGREGATES["mean"]),
@@ -124,11 +125,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", nargs="?", default="results/atari100k", metavar="FOLDER")
     parser.add_argument("--pictures", type=Path, metavar="FOLDER", help="draw two charts there")
+    parser.add_argument("--tuned-on", nargs="+", default=TUNED_ON.split(), metavar="GAME")
     args = parser.parse_args()
     with terminal.plain_errors():
         pairs = read(args.results)
         terminal.say(describe(pairs))
-        unseen = {game: arms for game, arms in pairs.items() if game not in TUNED_ON}
+        unseen = {game: arms for game, arms in pairs.items() if game not in args.tuned_on}
         if unseen:
             terminal.say("", "Without the games that quick was tuned on:", describe(unseen))
         if args.pictures:
