@@ -419,7 +419,7 @@ def test_a_search_and_an_update_read_nothing_back(meta_trainer):
     ties = torch.empty(5, 18, 8, device="meta")
     with OnlyMeta():
         replay = meta_trainer.replay
-        policy, value, _ = meta_trainer.target.plan(
+        policy, value, *_ = meta_trainer.target.plan(
             replay.observations(0, 8), replay.legal, noise, ties
         )
         (figures,) = meta_trainer.gradient_step()
