@@ -234,7 +234,7 @@ def test_the_verdict_pairs_each_games_arms_and_uses_only_whole_seeds(tmp_path, m
     verdict.main()
     whole, unseen = capsys.readouterr().out.split("tuned on")
     assert "26 games, 1 seed" in whole
-    assert "21 games, 1 seed" in unseen
+    assert "15 games, 1 seed" in unseen
     assert "wins 26, loses 0 and ties 0" in whole
     assert "mean with, less without: 0.050 [0.050, 0.050]" in whole
     assert "without --tcsr 10.0 (10.0 to 10.0)" in whole

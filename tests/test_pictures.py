@@ -50,6 +50,17 @@ def test_one_command_draws_all_three(runs, tmp_path, capsys):
         assert video.size == (160 + 150, 210) and 20 < video.n_frames <= steps <= 30
 
 
+def test_the_marked_line_begins_with_the_action_played():
+    player = agent(gumbel=True, simulations=0)
+    moment = next(play(player))
+    for id in moment.ids:
+        figure = pictures.search_tree(player.cfg, moment._replace(id=id), 0)
+        boxes = {x.get_text().split()[0]: x.get_bbox_patch() for x in figure.axes[1].texts}
+        marked = {name for name, box in boxes.items() if box.get_linewidth() == 2}
+        assert marked == {"root", pictures.action_name(player.cfg, id)} & boxes.keys()
+    assert len(boxes) > 2
+
+
 def test_every_run_dreams_from_the_same_moment_and_actions():
     agents = [agent(), agent(all_actions=True, seed=5)]
     unrolled = []

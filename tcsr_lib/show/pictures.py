@@ -94,7 +94,8 @@ def play(run: Trained, game: Any) -> Iterator[Moment]:
         policy = planner.rule.policy(tree, cfg.discount)
         action = choose(policy, planner.temperature)
         step = game.step(action)
-        tree = tree._replace(value_sum=tree.value_sum * model.unit, reward=tree.reward * model.unit)
+        reward = tree.reward.round(decimals=3) + 0.0  # adding 0 turns -0 into 0
+        tree = tree._replace(value_sum=tree.value_sum * model.unit, reward=reward * model.unit)
         tree = Tree._make(array.cpu() for array in tree)
         yield Moment(observation, tree, policy[0].cpu(), game.ids, game.ids[int(action)], step)
         frames = [*frames[1:], step.frame]
@@ -156,12 +157,13 @@ def dream(runs: dict[str, Trained], player: Config, moments: list[Moment]) -> Fi
 
 
 def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
-    """One search from left to right, with the line of most visited actions marked."""
+    """One search from left to right, with the action played and the most visited after it marked."""
     tree: Any = Tree._make(array[..., 0].numpy() for array in moment.tree)
     simulations = len(tree.parent) - 1
     children = [row[row > 0] for row in tree.child]
-    line = [0]
-    while len(children[line[-1]]):
+    played = tree.child[0, moment.ids.index(moment.id)]  # 0 if the search never tried it
+    line = [0, played]
+    while played and len(children[line[-1]]):
         line.append(max(children[line[-1]], key=tree.visits.__getitem__))
 
     # Each leaf gets a row, and a parent is level with the middle of its children.

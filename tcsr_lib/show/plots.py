@@ -60,7 +60,9 @@ def run_panels(tables: variants.Tables, metric: str, baseline: str) -> Panels:
     gains: Panels = {}
     logged: set[str] = set()
     for protocol, table in sorted(tables.items()):
-        caption = "\n{}, {:,} steps, {:,} updates, cap {:,}".format(*protocol)
+        caption = "\n{}, {:,} steps, {:,} updates".format(*protocol)
+        if protocol.max_frames:
+            caption += f", cap {protocol.max_frames:,}"
         for name, games in sorted(table.items()):
             for game, seeds in games.items():
                 logs = {r: r.folder.lines() for r in seeds.values() if r.folder.log_file.exists()}
