@@ -5,6 +5,7 @@ a board     is any other grid. It keeps its size and its numbers
 a vector    is all else, flattened: a board of one cell
 """
 
+import functools
 from typing import Any
 
 import gymnasium as gym
@@ -84,6 +85,7 @@ def describe(cfg: Config) -> str:
     return f"a vector of {cfg.features:,} number(s)"
 
 
+@functools.cache
 def shrink(old: int, new: int) -> np.ndarray:
     """[new, old]: the share of each new pixel that each old one covers, as the emulator resizes."""
     borders = np.arange(old + 1) * (new / old)  # of the old pixels, measured in new ones
