@@ -157,7 +157,7 @@ def dream(runs: dict[str, Trained], player: Config, moments: list[Moment]) -> Fi
 
 
 def search_tree(cfg: Config, moment: Moment, at: int) -> Figure:
-    """One search from left to right, with the action played and the most visited after it marked."""
+    """One search from left to right. The action played is marked, and then the most visited."""
     tree: Any = Tree._make(array[..., 0].numpy() for array in moment.tree)
     simulations = len(tree.parent) - 1
     children = [row[row > 0] for row in tree.child]
