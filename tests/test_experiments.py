@@ -15,7 +15,7 @@ import eval as evaluation
 import train
 from checks import assert_same, contents, outcome, refusal
 from fakes import Catch, tiny
-from tcsr_lib import config
+from tcsr_lib import config, presets
 from tcsr_lib.envs import gyms
 from tcsr_lib.run import flags, stages
 from tcsr_lib.store.run_folder import RunFolder
@@ -134,7 +134,7 @@ def test_experiments_share_xtras_stages_and_a_refusal_suggests_one(command):
 def test_a_run_carries_on_as_it_began_when_its_preset_changes(command, monkeypatch, capsys):
     command("--out whole")
     command("--out run --time-limit 1e-9")
-    monkeypatch.setitem(config.PRESETS, "smoke", config.SMOKE | dict(learning_rate=0.5, planes=4))
+    monkeypatch.setitem(presets.PRESETS, "smoke", presets.SMOKE | dict(learning_rate=0.5, planes=4))
     assert "--planes is 8 there, not 4" in refusal(
         train.main, f"{SHORT} --out run --planes 4".split(), "."
     )
@@ -159,7 +159,7 @@ def test_runs_from_before_a_setting_keep_the_old_behaviour_and_their_stages_are_
             )
         )
     # As `paper` has changed.
-    monkeypatch.setitem(config.PRESETS, "smoke", config.SMOKE | dict(batch_norm="per_step"))
+    monkeypatch.setitem(presets.PRESETS, "smoke", presets.SMOKE | dict(batch_norm="per_step"))
     folders = set(os.listdir("runs"))
     command(f"{XTRA} --out runs/begun")
     command(f"{XTRA} --out runs/new")
