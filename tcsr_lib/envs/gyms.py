@@ -85,7 +85,8 @@ def fit(cfg: Config) -> Config:
         mask = mask_of(env, first, info)
         with calling(cfg):  # try a step, so that an old interface is refused before a run is made
             action = 0 if mask is None else int(mask.argmax())
-            _, _, _, _, _ = env.step(int(env.action_space.start) + action)
+            stepped = env.step(int(env.action_space.start) + action)
+            _, _, _, _, _ = stepped  # the old Gym gives four values, so this raises
     return cfg.replace(masked=mask is not None, **reading)
 
 

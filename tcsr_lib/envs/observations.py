@@ -33,7 +33,8 @@ def check_numbers(cfg: Config, space: Any) -> None:
 
 def settings_for(cfg: Config, space: Any, first: Any) -> dict[str, int]:
     """The settings that say how to read observations of `space`, of which `first` is one."""
-    channels, rows, columns = gym.spaces.flatdim(space), 1, 1
+    channels = gym.spaces.flatdim(space)
+    rows = columns = 1
     is_array = isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary)
     if is_array and len(space.shape) in (2, 3):
         channels, rows, columns = planes(np.empty(space.shape), count_channels(space.shape)).shape
