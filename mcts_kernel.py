@@ -514,8 +514,8 @@ class Gumbel(NamedTuple):
     floor: float = 1e-8  # the least range of q when it is rescaled
     noise: float = 1.0  # scales the Gumbel draw, which is made from the root's `ties`
     c_visit: float = 50.0  # q is trusted in proportion to this plus the most visits
-    prior_weight: float = 1.0  # below 1, an action that was once written off can come back
-    value_visits: float = 1.0  # that a node's own value counts for, in what an untried edge gets
+    prior_weight: float = 1.0  # below 1, the logits stay bounded however often they are improved
+    value_visits: float = 1.0  # a node's own value counts as so many visits in `complete`
 
     def complete(self, tree: Tree, edges: Edges) -> Tensor:
         """Every edge's q. An unvisited one gets a mix of its node's value and of the others' q."""

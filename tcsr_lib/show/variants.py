@@ -17,8 +17,16 @@ from tcsr_lib.store.run_folder import RunFolder, changes
 from tcsr_lib.system import files, terminal
 
 STAGES = "source", "teacher", "multigame", "student"  # XTRA's, which are not counted
-NOT_SETTINGS = "format", "chosen", "relative_paths", "datasets", "versions", "machine"
-CODE = "code", "env_code"
+NOT_SETTINGS = (
+    "format",
+    "chosen",
+    "relative_paths",
+    "datasets",
+    "code",
+    "env_code",
+    "versions",
+    "machine",
+)
 
 # These leave what a run learns as it is: the first always, and the second without XTRA.
 WATCHING = "decoder", "decoder_batch", "log_every", "eval_episodes", "eval_max_frames", "eval_every"
@@ -109,7 +117,7 @@ def variant(folder: RunFolder, survey: Survey) -> tuple[str, ...]:
         ignored.append("pretrained")  # it is the student that the other settings give
 
     # A setting that we do not know is a fork's own.
-    found = {name: stored[name] for name in sorted(stored.keys() - {*FIELDS, *NOT_SETTINGS, *CODE})}
+    found = {name: stored[name] for name in sorted(stored.keys() - {*FIELDS, *NOT_SETTINGS})}
     for name, value in changes(cfg).items():
         if name in ("pretrained", "start_from"):  # each game and seed may have its own, or share
             value = os.path.normpath(value)
