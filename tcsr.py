@@ -42,6 +42,7 @@ class Architecture(NamedTuple):
     head_width: int
     head_max: bool
     one_hot_actions: bool
+    light_dynamics: bool
     lstm_size: int
     support: int
     resolution: int
@@ -339,6 +340,24 @@ class Dynamics(nn.Module):
         return self.block(self.mix(joined).add_(latent).relu_())
 
 
+class LightDynamics(nn.Module):
+    """g in half the arithmetic: one residual block, whose planes the action scales and shifts."""
+
+    def __init__(self, sizes: Architecture, actions: int) -> None:
+        super().__init__()
+        planes = sizes.planes
+        self.first = conv(planes, planes)
+        self.scale = nn.Parameter(torch.randn(actions, planes) / 2)
+        self.shift = nn.Parameter(torch.randn(actions, planes) / 2)
+        self.second = conv(planes, planes)
+
+    def forward(self, latent: Tensor, action: Tensor) -> Tensor:
+        scale = F.embedding(action, self.scale)[..., None, None].to(latent.dtype)
+        shift = F.embedding(action, self.shift)[..., None, None].to(latent.dtype)
+        steered = (self.first(latent) * (1 + scale)).add_(shift).relu_()
+        return self.second(steered).add_(latent).relu_()
+
+
 class ValuePrefix(nn.Module):
     """The sum of the rewards since its LSTM's memory was zero.
 
@@ -426,7 +445,8 @@ class Model(nn.Module):
         self.sizes = sizes
         self.actions = actions
         self.representation = representation(sizes)
-        self.dynamics = Dynamics(sizes, actions)
+        dynamics = LightDynamics if sizes.light_dynamics else Dynamics
+        self.dynamics = dynamics(sizes, actions)
         self.prefix = ValuePrefix(sizes) if sizes.lstm_size else Reward(sizes)
         self.prediction = Prediction(sizes, actions)
         # The model's rewards and values count in this unit. On Atari it is 1.
@@ -435,7 +455,7 @@ class Model(nn.Module):
 
     def observe(self, observation: Tensor) -> Root:
         """Begin a search from stacked frames [B, C, H, W] in 0..255."""
-        dtype = self.dynamics.codes.dtype  # a frozen model may be in bf16
+        dtype = self.unit.dtype  # a frozen model may be in bf16
         latent = self.representation(observation.to(dtype, copy=True).div_(255))
         value, policy = self.prediction(latent)
         memory = latent.new_zeros(len(latent), 2 * self.sizes.lstm_size)

@@ -81,6 +81,7 @@ class Config:
     head_width: int = setting(32, "width of the heads' hidden layers", 1, 4096)
     head_max: bool = setting(False, "the heads also see each plane's maximum")
     one_hot_actions: bool = setting(False, "a plane for each action, not one holding action / A")
+    light_dynamics: bool = setting(False, "two convolutions in the dynamics, not three")
     lstm_size: int = setting(
         512, "width of the value prefix's LSTM; 0: predict plain rewards", 0, 4096
     )

@@ -228,7 +228,7 @@ def gradient_cosines(learner: Learner, speed: Speed, batch: Batch, counts: list[
 
     def gradient(loss: Tensor) -> Tensor:
         parts = torch.autograd.grad(loss.mean(), learner.agent_parameters(), retain_graph=True)
-        return torch.cat([part.flatten() for part in parts])
+        return torch.cat([part.flatten() for part in parts]).clamp(-5, 5)  # as XTRA's program does
 
     target, *sources = map(gradient, losses.split(counts))
     return F.cosine_similarity(torch.stack(sources), target[None])

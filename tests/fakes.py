@@ -26,7 +26,7 @@ def tiny(**changes):
 RECIPE = """
     gumbel considered gumbel_floor prior_weight value_visits value_target first_discount
     first_td_steps td_steps first_temperature stored_latents replacement absorbing encoder head_max
-    lstm_size reward_weight target_lag
+    lstm_size reward_weight target_lag light_dynamics
 """
 RECIPE = {name: presets.QUICK[name] for name in RECIPE.split()}
 RECIPE |= dict(detours=0.3, first_target_every=2)

@@ -15,6 +15,8 @@ import torch
 import eval as evaluation
 import train
 from checks import contents, outcome, refusal, run, start
+from tcsr_lib.run import stages
+from tcsr_lib.run.flags import read_command
 from tcsr_lib.store.run_folder import RunFolder
 
 # Centipede answers to the joystick, and scores, from its first steps.
@@ -175,13 +177,49 @@ def test_a_cpu_run_needs_no_triton(tmp_path):
     assert RunFolder(tmp_path).result()["updates"] == 1
 
 
-@pytest.mark.parametrize("gpu, preset", [(False, "small"), (True, "paper")])
+@pytest.mark.parametrize("gpu, preset", [(False, "quick"), (True, "paper")])
 def test_the_default_preset_suits_the_device(monkeypatch, gpu, preset):
     calls = []
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
     monkeypatch.setattr(train, "train", lambda cfg, typed: calls.append(cfg.preset))
     train.main(["--game", "Pong"])
     assert calls == [preset]
+
+
+@pytest.mark.parametrize(
+    "flags, begun, finished, preset",
+    [
+        ("", ["small"], False, "small"),
+        ("--out mine", ["small"], False, "small"),
+        ("--experiment mine --planes 8", ["small"], False, "small"),
+        ("--xtra --sources Qbert", ["small"], False, "small"),  # only its first stage has begun
+        ("--out mine", ["small"], True, "small"),
+        ("", ["small"], True, "quick"),
+        ("", ["small", "quick"], False, "quick"),
+        ("", ["smoke"], False, "quick"),
+        ("--out mine", ["quick"], False, "quick"),
+    ],
+)
+def test_a_run_begun_with_small_as_the_default_is_carried_on(
+    flags, begun, finished, preset, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    command = ["--game", "Pong", "--device", "cpu", *flags.split()]
+    for name in begun:
+        cfg = stages.resolve(read_command([*command, "--preset", name])[0])
+        cfg = stages.plan(cfg)[0].cfg if cfg.xtra else cfg
+        RunFolder.of(cfg).begin(cfg, {}, {})
+        if finished:
+            RunFolder.of(cfg).result_file.write_text('{"mean": 1}')
+    assert read_command(command)[0].preset == preset
+    assert ("begun with --preset small" in capsys.readouterr().out) == (preset == "small")
+    assert read_command([*command, "--preset", "quick"])[0].preset == "quick"
+
+
+@pytest.mark.parametrize("preset", ["paper", "efficientzero", "large", "small", "quick"])
+def test_atari_presets_have_the_standard_evaluation(preset):
+    cfg = read_command(["--game", "Pong", "--preset", preset])[0]
+    assert (cfg.eval_episodes, cfg.eval_max_frames) == (32, 108_000)
 
 
 @pytest.mark.parametrize(

@@ -271,7 +271,7 @@ def test_a_card_that_cannot_be_used_is_named(monkeypatch, capsys, build, remedy)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert machine.default_device() == "cpu" and not capsys.readouterr().err
     Path("nvidia0").touch()
-    assert read_command(["--game", "Pong"])[0].preset == "small"
+    assert read_command(["--game", "Pong"])[0].preset == "quick"
     assert remedy in capsys.readouterr().err
     assert remedy in refusal(train.main, ["--game", "Pong", "--device", "cuda"], ".")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -288,3 +288,14 @@ def test_without_an_lstm_the_search_imagines_the_rewards_that_were_learned():
         step = learner.model.imagine(step.latent, step.memory, action)
         torch.testing.assert_close(step.prefix, reward, atol=1e-3, rtol=1e-3)
     assert learned.std() > 0.01
+
+
+def test_light_dynamics_tell_actions_apart_and_leave_their_input_alone():
+    dynamics = make_model(tiny(**RECIPE), 3).dynamics.eval()
+    latent = torch.rand(1, 8, 2, 2).repeat(3, 1, 1, 1)
+    before = latent.clone()
+    after = dynamics(latent, torch.tensor([0, 2, 0]))
+    assert latent.equal(before) and after[0].equal(after[2]) and not after[0].equal(after[1])
+    after.sum().backward()
+    for table in dynamics.scale, dynamics.shift:
+        assert table.grad.any(1).tolist() == [True, False, True]

@@ -466,6 +466,31 @@ def test_a_fine_tuning_update_reads_nothing_back(runs, monkeypatch):
         assert trainer.gradient_step()[0].shape == (13,)
 
 
+def test_one_large_element_does_not_decide_a_cosine():
+    class Linear(torch.nn.Linear):
+        def forward(self, batch):
+            return mock.Mock(loss=super().forward(batch.frames))
+
+    learner = Linear(2, 1, bias=False)
+    learner.agent_parameters = lambda: [learner.weight]
+    batch = mock.Mock(frames=torch.tensor([[1000.0, 5], [1000, -5]]))  # the two gradients
+    assert xtra.gradient_cosines(learner, Speed(), batch, [1, 1]).item() == pytest.approx(0)
+
+
+def test_an_exported_student_is_fine_tuned_without_its_data(runs, capsys):
+    evaluation.main(["moved/student", "--export", "student", "--device", "cpu"])
+    command = ["--game", "Alien", "--xtra", *FLAGS]
+    train.main([*command, "--pretrained", "moved/student", "--no-mix-sources", "--out", "whole"])
+    shutil.rmtree("moved")
+    capsys.readouterr()
+    for _ in range(2):
+        train.main([*command, "--pretrained", "student", "--out", "exported"])
+    printed = capsys.readouterr().out
+    assert "mixes in no source game's data" in printed and "already finished" in printed
+    assert outcome("exported") == outcome("whole")
+    assert RunFolder("exported").config().sources == ("Pong", "Qbert")
+
+
 @pytest.fixture
 def measuring_once(monkeypatch):
     """Late enough for the update to have been captured, and early enough for it to be captured

@@ -13,7 +13,9 @@ import torch
 
 from tcsr_lib.config import FIELDS, VERSION, Config, Names, UserError, check, flag, limits, preset
 from tcsr_lib.envs import atari, gyms
+from tcsr_lib.run import stages
 from tcsr_lib.store import compare
+from tcsr_lib.store.run_folder import RunFolder
 from tcsr_lib.system import machine, terminal
 
 # What --help shows.
@@ -139,7 +141,7 @@ def training_parser(preset: str, everything: bool, env: str = "") -> Parser:
     parser.add_argument("--help-all", action="store_true", help="show every setting")
     values = compare.preset_values(preset, env)
     values["game"] = "or --env"
-    values["preset"] = "paper on a GPU, else small; gym with --env"
+    values["preset"] = "paper on a GPU, else quick; gym with --env"
     values["device"] = "cuda if there is one"
     for name, value in values.items():
         if everything and name in HEADINGS:
@@ -156,7 +158,26 @@ def preset_for(given: dict[str, Any]) -> str:
     if "env" in given:
         return "gym"
     on_gpu = given["device"] == "cuda" if "device" in given else torch.cuda.is_available()
-    return "paper" if on_gpu else "small"
+    return "paper" if on_gpu else "quick"
+
+
+def begun_with_small(settings: dict[str, Any]) -> bool:
+    """Whether these settings have work under way with `small`, which was a CPU's default."""
+
+    def begun(name: str) -> bool:
+        try:
+            cfg = stages.resolve(preset(name, **settings))
+            runs = [cfg]
+            if cfg.xtra and not cfg.pretrained:
+                runs = [stage.cfg for stage in stages.plan(cfg) if not stage.collect_from]
+            folders = [folder for folder in map(RunFolder.of, runs) if folder.config_file.exists()]
+            if name == "small" and RunFolder.of(cfg).result() and not cfg.out:
+                return False  # it is finished, and `quick` has a folder of its own
+            return any(folder.settings().preset == name for folder in folders)
+        except UserError:  # they are no settings for that preset, or for what the folders hold
+            return False
+
+    return begun("small") and not begun("quick")
 
 
 def parse(argv: list[str] | None) -> dict[str, Any]:
@@ -176,7 +197,13 @@ def read_command(argv: list[str] | None) -> tuple[Config, Names]:
     settings = {name: given[name] for name in given if name != "preset"}
     settings["game"] = atari.find_game(given["game"]) if "game" in given else ""
     settings["device"] = given.get("device") or machine.default_device()
-    cfg = preset(preset_for(given), **settings)
+    chosen = preset_for(given)
+    if chosen == "quick" and "preset" not in given and begun_with_small(settings):
+        chosen = "small"
+        terminal.say(
+            "This was begun with --preset small, and keeps it. --preset quick starts anew."
+        )
+    cfg = preset(chosen, **settings)
     if cfg.env:
         cfg = gyms.fit(cfg)
 

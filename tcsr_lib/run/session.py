@@ -59,6 +59,8 @@ class Session:
             if cfg.env:
                 masks = ", with an action mask" if cfg.masked else ""
                 terminal.say(f"An observation is read as {observations.describe(cfg)}{masks}.")
+            if cfg.pretrained and not cfg.mix_sources:
+                terminal.say(f"It fine-tunes {cfg.pretrained}, and mixes in no source game's data.")
             if checkpoint and self.folder.is_edited(cfg):
                 terminal.warn("the code has changed since this run began. The run records both")
             changed = compare.differences(cfg, self.asked, compare.FIXED)

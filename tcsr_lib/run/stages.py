@@ -14,7 +14,7 @@ from tcsr_lib.envs import atari, gyms, published
 from tcsr_lib.replay import check_fits
 from tcsr_lib.store import compare
 from tcsr_lib.store.dataset import Dataset, is_finished
-from tcsr_lib.store.run_folder import RunFolder
+from tcsr_lib.store.run_folder import RunFolder, load_run
 from tcsr_lib.system import files, machine, terminal
 
 # The settings that first matter in a stage. The stages before it ignore them, and so can be shared
@@ -45,6 +45,8 @@ def resolve(cfg: Config) -> Config:
     cfg = compare.with_paths(cfg, os.path.expanduser)
     typed = [name for name in ",".join(cfg.sources).split(",") if name.strip()]
     sources = tuple(sorted(distinct([*map(atari.find_game, typed)], "sources")))
+    if cfg.pretrained and RunFolder(cfg.pretrained).is_exported:  # it has no data to mix in
+        cfg = cfg.replace(mix_sources=False)
 
     if (cfg.offline or cfg.pretrained) and RunFolder.of(cfg).result():  # its inputs may be gone
         there = RunFolder.of(cfg).config()
@@ -105,10 +107,10 @@ def check_inputs(cfg: Config) -> dict[str, int]:
     shared = compare.NETWORK if cfg.pretrained else [*compare.FRAME, "discount"]
     for path in filter(None, [*cfg.teachers, cfg.pretrained]):
         run = RunFolder(path)
-        if not run.result():
+        if not run.result() and not run.is_exported:
             raise UserError(f"{path} is unfinished: the command that began it carries on")
         compare.check_fit(path, run.config(), cfg, shared)
-        run.checkpoint()
+        load_run(path)
 
     datasets = xtra.datasets_of(cfg)
     for data in datasets:

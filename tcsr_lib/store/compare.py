@@ -46,6 +46,7 @@ OVERRULES = {
     "out": "experiment",
     "env": "snapshots dataset_steps dataset_games",
     "features": "grey shift encoder blocks",
+    "light_dynamics": "one_hot_actions",
     "gumbel": "noise_concentration noise_share",
     "xtra": "all_actions",
     "as_source": "all_actions",

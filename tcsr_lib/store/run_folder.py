@@ -54,6 +54,10 @@ class RunFolder:
 
     # Reading.
 
+    @property
+    def is_exported(self) -> bool:
+        return self.agent_file.exists() and not self.checkpoint_file.exists()
+
     def description(self) -> Json:
         return files.read_description(self.config_file, "run", FORMAT)
 
@@ -246,25 +250,27 @@ def load_run(path: str, **changes: Any) -> Trained:
         cfg = cfg.replace(game="+".join(map(atari.find_game, cfg.games)))
     cfg = cfg.replace(**changes)
 
-    exported = folder.agent_file.exists() and not folder.checkpoint_file.exists()
-    file = folder.agent_file if exported else folder.checkpoint_file
+    file = folder.agent_file if folder.is_exported else folder.checkpoint_file
     with files.reading(file):
         stored = files.read_tensors(file)
         learner = Learner(cfg.architecture, cfg.objective, stored["actions"])
         weights = stored["learner"]
-        if exported:  # the heads of the losses stay as they were made
-            weights |= {k: x for k, x in learner.state_dict().items() if not k.startswith(PLAYING)}
+        if folder.is_exported:  # the heads of the losses that it lacks stay as they were made
+            heads = {k: x for k, x in learner.state_dict().items() if not k.startswith(PLAYING)}
+            weights = heads | weights
         learner.load_state_dict(weights)
         return Trained(cfg, learner.eval(), int(stored["update"]))
 
 
 def export(run: str, out: str) -> None:
     """Make a folder that plays as the run does, without what only training needs."""
-    _, learner, updates = load_run(run)
+    cfg, learner, updates = load_run(run)
     folder = RunFolder(out)
     if folder.path.exists() and not folder.is_unused():
         raise UserError(f"{out} is not empty: export to a new folder")
-    weights = {name: x for name, x in learner.state_dict().items() if name.startswith(PLAYING)}
+    weights = learner.state_dict()
+    if cfg.method != "student":  # a student is made to be trained further
+        weights = {name: x for name, x in weights.items() if name.startswith(PLAYING)}
     agent = {"learner": weights, "actions": learner.model.actions, "update": updates}
     files.write_tensors(folder.agent_file, agent)
     files.write_json(folder.config_file, RunFolder(run).description() | {"out": ""})
