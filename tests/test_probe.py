@@ -2,6 +2,7 @@
 held-out data.
 """
 
+import copy
 import itertools
 import json
 from pathlib import Path
@@ -10,7 +11,9 @@ import numpy as np
 import pytest
 import torch
 
+import mechanism
 import probe
+from fakes import Catch
 from tcsr_lib import config
 from tcsr_lib.envs import atari, observations
 
@@ -104,3 +107,31 @@ def test_the_arms_are_compared_in_pairs():
     assert first.endswith(": 2.00 (from 0.50 to 8.00, under 1 in 1 of 2 pairs)")
     assert last.endswith(": 2.00 (from 2.00 to 2.00, under 1 in 0 of 2 pairs)")
     assert probe.ratios(lines[:1]) == []
+
+
+def test_the_rewards_error_is_0_if_they_are_known_and_1_for_their_mean(emulate):
+    emulate(Catch)
+    replay = mechanism.random_play("Assault", 2000, 0)
+    learner = mechanism.train_alone(replay.cfg.replace(updates=1), replay, "changes")
+    imagine = learner.model.imagine
+    replay = copy.deepcopy(replay)
+    replay.reward[:] = replay.action == 1
+
+    learner.model.imagine = lambda *x: imagine(*x)._replace(prefix=(x[2] == 1).float())
+    assert mechanism.reward_errors(learner, replay) == [0] * 5
+    mean = replay.reward.mean()
+    learner.model.imagine = lambda *x: imagine(*x)._replace(prefix=mean.expand(len(x[2])))
+    assert mechanism.reward_errors(learner, replay) == pytest.approx([1] * 5, abs=0.01)
+
+
+@pytest.mark.slow
+def test_each_arm_trains_another_model_and_is_measured_once(tmp_path, monkeypatch, capsys):
+    file = tmp_path / "errors.jsonl"
+    flags = f"--games Breakout --seeds 0 --steps 1600 --updates 3 --file {file}"
+    monkeypatch.setattr("sys.argv", ["mechanism.py", *flags.split()])
+    monkeypatch.setattr(mechanism, "WEIGHTS", [0.0, 2.0])
+    mechanism.main()
+    mechanism.main()
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    assert len({str(line["errors"]["ball x"]) for line in lines}) == len(lines) == 4
+    assert capsys.readouterr().out.count("Breakout reward") == 8

@@ -88,6 +88,14 @@ def test_xtras_table_3(capsys):
     assert "no human score to normalise by on: Carnival" in printed(capsys)
 
 
+def test_it_says_how_many_games_the_cap_cut(capsys):
+    finish("Boxing", "tcsr", 0, 1, cut=[False, False])
+    assert "the cap cut" not in printed(capsys)
+    finish("Pong", "tcsr", 0, 1, cut=[True, False, True])
+    finish("Pong", "tcsr", 1, 1, cut=[False, False, True])
+    assert "their score so far: Pong 3 of 6\n" in printed(capsys)
+
+
 def values(*games):
     return [
         float(statistic([np.array(runs, float) for runs in games]))

@@ -8,7 +8,16 @@ import numpy as np
 
 from tcsr_lib.envs import published
 from tcsr_lib.show import stats
-from tcsr_lib.show.variants import Protocol, Table, Tables, normalised, pairs, raw, shared_games
+from tcsr_lib.show.variants import (
+    Games,
+    Protocol,
+    Table,
+    Tables,
+    normalised,
+    pairs,
+    raw,
+    shared_games,
+)
 from tcsr_lib.system.terminal import figure
 
 
@@ -77,6 +86,16 @@ def describe(table: Table, baseline: str) -> str:
     return "\n".join(lines + chances)
 
 
+def cuts(games: Games) -> list[str]:
+    """Such as `Pong 17 of 32`."""
+    found = []
+    for game, seeds in games.items():
+        cut = [each for run in seeds.values() for each in run.cut]
+        if any(cut):
+            found.append(f"{game} {sum(cut)} of {len(cut)}")
+    return found
+
+
 def gaps(table: Table) -> list[str]:
     """What a reader of the table must know."""
     notes = []
@@ -95,6 +114,7 @@ def gaps(table: Table) -> list[str]:
                 game for game in games if len(games[game]) == 1
             ],
             "has no human score to normalise by on": games.keys() - published.HAS_HUMAN_SCORE,
+            "has games that the cap cut, which count with their score so far": cuts(games),
         }
         for text, items in lists.items():
             if items:

@@ -51,6 +51,7 @@ class Run(NamedTuple):
     game: str
     seed: int
     mean: float
+    cut: list[bool]  # for each of its final games: did the frame cap end it?
     variant: tuple[str, ...]  # its differences from the preset, in words
 
 
@@ -160,6 +161,7 @@ def read(folder: RunFolder, survey: Survey) -> Run:
         if not math.isfinite(mean):
             raise ValueError(f"its mean is {mean}")
         actual = float(np.mean(result.get("scores") or [mean]))
+        cut = [bool(each) for each in result.get("cut") or []]
         protocol = Protocol(str(result["preset"]), *(int(result[x]) for x in Protocol._fields[1:]))
 
     if not math.isclose(actual, mean, rel_tol=1e-3, abs_tol=0.051):  # it may have been rounded
@@ -172,7 +174,7 @@ def read(folder: RunFolder, survey: Survey) -> Run:
     if "env" not in result:
         game = atari.NAMES.get(atari.spelling(game), game)
     try:
-        return Run(folder, protocol, method, game, seed, mean, variant(folder, survey))
+        return Run(folder, protocol, method, game, seed, mean, cut, variant(folder, survey))
     except UserError as error:  # such as a preset that this version does not have
         raise NotCounted(f"Not counted, as its settings cannot be read: {error}") from None
 
