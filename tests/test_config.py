@@ -141,7 +141,7 @@ def test_help_all_shows_every_setting_under_a_heading(capsys):
 
 
 @pytest.mark.parametrize(
-    "arguments, updates", [("", 21_000), ("--device cuda", 120_000), ("--preset Smoke", 40)]
+    "arguments, updates", [("", 17_500), ("--device cuda", 120_000), ("--preset Smoke", 40)]
 )
 def test_help_shows_the_preset_that_would_be_used(capsys, arguments, updates):
     assert f"gradient updates; from 1 to 10,000,000 [{updates}]" in helped(
