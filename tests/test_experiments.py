@@ -186,14 +186,14 @@ def test_runs_from_before_a_setting_keep_the_old_behaviour_and_their_stages_are_
         ),
         ("--game Pong --xtra --all-actions", "--all-actions has no effect with --xtra"),
         (
-            "--game Pong --noise-share 0 --noise-concentration 1",
+            "--game Pong --preset small --noise-share 0 --noise-concentration 1",
             "has no effect without --noise-share",
         ),
         ("--game Pong --experiment a --out b", "--experiment has no effect with --out"),
         ("--offline data --steps 400k", "--steps has no effect with --offline"),
         (
             "--game Pong --steps 400k",
-            "updates per step have changed from 0.21 to 0.0525: add --updates 84000",
+            "updates per step have changed from 0.175 to 0.0437: add --updates 70000",
         ),
         (
             "--game ALE/Pong-v5 --xtra --sources ALE/Qbert-v5",

@@ -41,6 +41,7 @@ GUMBEL = " --gumbel --considered 2 --simulations 3 --eval-every 3"
 GUMBEL += " --value-target improved --first-discount 0.5 --first-td-steps 8 --detours 0.3"
 GUMBEL += " --stored-latents --replacement --absorbing --first-target-every 1"
 GUMBEL += " --encoder pooled --head-max --lstm-size 0 --uniform-share 0.1 --on-policy"
+GUMBEL += " --light-dynamics"
 
 
 @pytest.fixture(autouse=True)

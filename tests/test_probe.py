@@ -13,7 +13,7 @@ import torch
 
 import mechanism
 import probe
-from fakes import Catch
+from fakes import labelled
 from tcsr_lib import config
 from tcsr_lib.envs import atari, observations
 
@@ -110,7 +110,7 @@ def test_the_arms_are_compared_in_pairs():
 
 
 def test_the_rewards_error_is_0_if_they_are_known_and_1_for_their_mean(emulate):
-    emulate(Catch)
+    emulate(labelled(lambda *_: 50))
     replay = mechanism.random_play("Assault", 2000, 0)
     learner = mechanism.train_alone(replay.cfg.replace(updates=1), replay, "changes")
     imagine = learner.model.imagine

@@ -51,7 +51,7 @@ class Run(NamedTuple):
     game: str
     seed: int
     mean: float
-    cut: list[bool]  # for each of its final games: did the frame cap end it?
+    cut: tuple[bool, ...]  # for each of its final games: did the frame cap end it?
     variant: tuple[str, ...]  # its differences from the preset, in words
 
 
@@ -161,7 +161,7 @@ def read(folder: RunFolder, survey: Survey) -> Run:
         if not math.isfinite(mean):
             raise ValueError(f"its mean is {mean}")
         actual = float(np.mean(result.get("scores") or [mean]))
-        cut = [bool(each) for each in result.get("cut") or []]
+        cut = tuple(map(bool, result.get("cut") or []))
         protocol = Protocol(str(result["preset"]), *(int(result[x]) for x in Protocol._fields[1:]))
 
     if not math.isclose(actual, mean, rel_tol=1e-3, abs_tol=0.051):  # it may have been rounded
