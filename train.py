@@ -1,7 +1,8 @@
 """Train an agent: one loop that acts, reanalyses and learns.
 
 Start at `Trainer.advance`. Lines that are marked XTRA do nothing without --xtra. The `clock` only
-times the run and `speed` only makes it faster, so the method reads the same without them.
+times the run, and `speed` and the `lane` only make it faster, so the method reads the same without
+them.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from tcsr_lib.run.session import Session
 from tcsr_lib.store import dataset
 from tcsr_lib.store.run_folder import Json
 from tcsr_lib.system import files, machine, terminal
-from tcsr_lib.system.speed import Speed
+from tcsr_lib.system.speed import Lane, Speed
 
 
 class Trainer:
@@ -69,6 +70,7 @@ class Trainer:
         self.fast_losses = speed.compile(self.learner)
         self.fast_prioritise = speed.compile(self.prioritise)
         self.fast_gradient_step = speed.capture(self.gradient_step)
+        self.lane = Lane(speed, cfg.device)  # for acting
 
         self.steps = 0  # taken, over all the environments
         self.update = 0  # updates made
@@ -116,6 +118,16 @@ class Trainer:
     def act(self) -> None:
         """Take one step in every environment."""
         self.clock.enter("acting")
+        with self.lane.taken():
+            plan, action = self.decide()
+            step = self.games.step(action)
+        self.replay.label(self.steps, *plan)
+        self.replay.acted_policy[self.steps : self.steps + self.cfg.envs] = plan.policy
+        self.store(action, step)
+        self.lane.catch_up()
+
+    def decide(self) -> tuple[Plan, Tensor]:
+        """Search from each environment's newest frames, and choose its action."""
         cfg = self.cfg
         replay = self.replay
         legal = replay.choices(self.steps, cfg.envs)
@@ -129,12 +141,10 @@ class Trainer:
             torch.manual_seed(cfg.seed_for("act", self.steps))
             plan = self.acting(replay.observations(self.steps, cfg.envs), legal)
             epsilon = cfg.detours_at(self.update)
-        replay.label(self.steps, *plan)
-        replay.acted_policy[self.steps : self.steps + cfg.envs] = plan.policy
         action = choose(plan.policy, cfg.temperature_at(self.update))
         if cfg.detours:
             action = self.detours.take(action, legal, epsilon)
-        self.store(action, self.games.step(action))
+        return plan, action
 
     def store(self, action: Tensor, step: atari.Step) -> None:
         self.replay.add(action, step)
@@ -171,6 +181,7 @@ class Trainer:
 
         if self.update % cfg.acting_every == 0:
             self.acting.load(snapshot(self.model))
+            self.lane.catch_up()
         if self.update in cfg.refreshes:
             now = snapshot(self.model)
             self.target.load(self.next_target if cfg.target_lag else now)

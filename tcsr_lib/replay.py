@@ -150,7 +150,7 @@ class Replay:
         """
         draw = self.draw_with_replacement if self.cfg.replacement else self.draw_distinct
         position, weight = draw(count, beta)
-        return self.batch(position)._replace(weight=weight)
+        return self.batch(position, weight)
 
     def draw_with_replacement(self, count: int, beta: Tensor) -> tuple[Tensor, Tensor]:
         """Lay the chances end to end, and throw darts at them."""
@@ -174,7 +174,7 @@ class Replay:
         drawn = log_p[position]
         return position, ((drawn.min() - drawn) * beta).exp()  # the greatest weight is 1
 
-    def batch(self, position: Tensor) -> Batch:
+    def batch(self, position: Tensor, weight: Tensor | float = 1) -> Batch:
         """The inputs and targets for unrolling K steps from each position [B]."""
         K = self.cfg.unroll
         ahead, alive = self.look_ahead(position)
@@ -198,7 +198,7 @@ class Replay:
             position=position,
             frames=self.frames(position, frames_ahead, last=alive.sum(0) - 1),
             latents=self.latent[ahead[: K + 1]],
-            weight=torch.ones_like(reward[0]),
+            weight=weight * torch.ones_like(reward[0]),
             task_weight=self.task_weight.expand(len(position)),
             action=action,
             prefix=torch.cat(prefixes),

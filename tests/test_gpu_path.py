@@ -25,6 +25,7 @@ from no_gpu import Card, Graph, use_graphs
 from tcsr_lib import config
 from tcsr_lib.planner import Planner
 from tcsr_lib.replay import Replay
+from tcsr_lib.run.clock import Moment
 from tcsr_lib.run.flags import read_command
 from tcsr_lib.system import machine, speed
 from tcsr_lib.system.speed import Captured, Speed
@@ -125,6 +126,7 @@ def card(monkeypatch):
         synchronize=bool,
         get_device_name=lambda: "a stand-in",
         _lazy_init=bool,
+        Event=lambda **_: Moment(),
     )
     fakes |= dict(mem_get_info=lambda: [10**10], is_bf16_supported=lambda **_: False)
     for name, fake in fakes.items():

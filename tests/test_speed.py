@@ -24,7 +24,7 @@ from no_gpu import Graph, OnlyMeta, use_graphs
 from tcsr import Batch, BatchNorm, Motion, steps_at_once
 from tcsr_lib import config
 from tcsr_lib.planner import Planner, snapshot
-from tcsr_lib.system.speed import Folded, Speed
+from tcsr_lib.system.speed import Folded, Lane, Speed
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -456,6 +456,27 @@ def test_captured_graphs_give_the_eager_run(optimiser):
     captured = trainer_at(12, cfg, dataclasses.replace(eager, captured=True))
     assert captured.fast_gradient_step.calls > captured.fast_gradient_step.WARM_UP + 2
     assert_alike(captured, trainer_at(12, cfg, eager), 1e-4)
+
+
+@pytest.mark.gpu
+def test_acting_in_its_lane_waits_for_new_weights(monkeypatch):
+    load = Planner.load
+
+    def late(planner, weights):
+        torch.cuda._sleep(10**8)  # cycles of the GPU, during which the host goes on
+        load(planner, weights)
+
+    def values(captured):
+        cfg = settings(device="cuda", collect_share=1)
+        speed = Speed(True, folded=True, fused=True, kernel=True, captured=captured)
+        return trainer_at(12, cfg, speed).replay.value
+
+    monkeypatch.setattr(Planner, "load", late)
+    expected = values(captured=False)
+    error = (values(captured=True) - expected).abs().max()
+    monkeypatch.setattr(Lane, "catch_up", bool)
+    error_without_waiting = (values(captured=True) - expected).abs().max()
+    assert error < error_without_waiting / 10
 
 
 @pytest.mark.gpu

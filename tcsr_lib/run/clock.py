@@ -1,8 +1,10 @@
 """Where a run's time goes, and so how much is left. It never affects what a run computes."""
 
+import itertools
 import math
 import statistics
 import time
+from typing import Any
 
 import torch
 
@@ -21,6 +23,19 @@ def work(cfg: Config, updates: int, offline: int = 0) -> dict[str, int]:
     }
 
 
+class Moment:
+    """On a CPU, what a `torch.cuda.Event` is on a GPU: the time when work reached this point."""
+
+    def record(self) -> None:
+        self.milliseconds = 1000 * time.perf_counter()
+
+    def synchronize(self) -> None:
+        """A CPU has no queue to wait for."""
+
+    def elapsed_time(self, later: "Moment") -> float:
+        return later.milliseconds - self.milliseconds
+
+
 class Clock:
     def __init__(self, cfg: Config, offline: int = 0) -> None:
         self.cfg = cfg
@@ -28,22 +43,27 @@ class Clock:
         self.whole = work(cfg, cfg.updates, offline)
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.phase = ""
-        self.since = 0.0
+        self.changes: list[tuple[str, Any]] = []  # each phase since the last pause, and its start
         # Each phase's pieces and seconds at the last estimate, and its seconds a piece at each.
         self.marks = dict.fromkeys(PHASES, (0, 0.0))
         self.paces: dict[str, list[float]] = {phase: [] for phase in PHASES}
 
     def enter(self, phase: str) -> None:
-        """Charge the time from now on to `phase`, or with "" to none."""
+        """Charge the time from now on to `phase`, or with "" to none. That updates `seconds`.
+
+        Only that pause waits for a GPU, so between pauses its queue can stay full.
+        """
         if phase == self.phase:
             return
-        if self.cfg.device == "cuda":
-            torch.cuda.synchronize()
-        now = time.perf_counter()
-        if self.phase:
-            self.seconds[self.phase] += now - self.since
         self.phase = phase
-        self.since = now
+        now = torch.cuda.Event(enable_timing=True) if self.cfg.device == "cuda" else Moment()
+        now.record()
+        self.changes.append((phase, now))
+        if not phase:
+            now.synchronize()
+            for (spent_on, start), (_, end) in itertools.pairwise(self.changes):
+                self.seconds[spent_on] += start.elapsed_time(end) / 1000
+            self.changes = []
 
     @property
     def total(self) -> float:

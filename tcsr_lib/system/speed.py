@@ -3,13 +3,14 @@
 They change only rounding, so the method reads the same without them.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import gc
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -214,3 +215,35 @@ class Captured:
                 fixed.copy_(tensor)
             self.graph.replay()
         return tuple(tensor.clone() for tensor in self.outputs)  # the next replay overwrites them
+
+
+class Lane:
+    """A second queue of work for a GPU, which goes on beside whatever waits in the first.
+
+    Acting is thousands of tiny operations in a row, which leave a GPU almost idle. It reads nothing
+    that an update writes, so in a lane it can share the GPU with the updates before it.
+    """
+
+    def __init__(self, speed: Speed, device: str) -> None:
+        self.used = False
+        self.stream = None
+        if speed.captured and device == "cuda":
+            self.stream = torch.cuda.Stream(priority=-1)  # its operations go first
+
+    def catch_up(self) -> None:
+        """Make the lane wait for all that is queued so far, because it will read the results."""
+        if self.stream:
+            self.stream.wait_stream(torch.cuda.current_stream())
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        """What is queued within this goes into the lane. What is queued later waits for it."""
+        if not self.stream:
+            yield
+            return
+        if not self.used:
+            self.catch_up()
+            self.used = True
+        with torch.cuda.stream(self.stream):
+            yield
+        torch.cuda.current_stream().wait_stream(self.stream)
