@@ -793,13 +793,21 @@ class BatchNorm(nn.BatchNorm2d):
         """
         cells = x.movedim(1, -1)
         rows = cells.reshape(len(momenta), -1, x.shape[1]).float()  # [steps, B * H * W, C]
-        variance, mean = torch.var_mean(rows, 1, correction=0, keepdim=True)
+        mean = rows.mean(1, keepdim=True)
+        mean_square = rows.square().mean(1, keepdim=True)
+        variance = (mean_square - mean.square()).clamp(min=0)  # plain sums are quicker than `var`
         unbiased = variance * rows.shape[1] / (rows.shape[1] - 1)
         for step, momentum in enumerate(momenta):
             self.running_mean.lerp_(mean[step, 0].detach(), momentum)
             self.running_var.lerp_(unbiased[step, 0].detach(), momentum)
         normal = (rows - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias
         return normal.to(x.dtype).view(cells.shape).movedim(-1, 1)
+
+
+def in_eights(x: Tensor) -> Tensor:
+    """[B, C, H, W] with planes of zeros added, as fast convolutions take their inputs in eights."""
+    cells = x.permute(0, 2, 3, 1)  # padding [B, H, W, C] keeps the result channels-last
+    return F.pad(cells, (0, -x.shape[1] % 8)).permute(0, 3, 1, 2)
 
 
 def encode_stacks(model: Model, frames: Tensor, batch_norm: str) -> Tensor:
@@ -826,6 +834,7 @@ def encode_stacks(model: Model, frames: Tensor, batch_norm: str) -> Tensor:
         layer, norm = encoder[0]
         spare = (len(stacks) - 1) * C
         bands = [F.pad(layer.weight, (0, 0, 0, 0, c, spare - c)) for c in range(0, spare + 1, C)]
-        planes = F.conv2d(frames, torch.cat(bands), None, layer.stride, layer.padding)
+        weight = in_eights(torch.cat(bands))
+        planes = F.conv2d(in_eights(frames), weight, None, layer.stride, layer.padding)
         planes = planes.unflatten(1, (len(stacks), -1)).transpose(0, 1).flatten(0, 1)
         return encoder[1:](norm(planes))

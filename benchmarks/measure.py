@@ -15,6 +15,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ENOUGH_SECONDS = 1 if DEVICE == "cuda" else 12  # of timing one thing
 Result = TypeVar("Result")
 
 
@@ -27,11 +28,11 @@ def seconds(function: Callable[[], Any]) -> float:
 
 
 def timed(function: Callable[[], Any], warm_up: Callable[[], Any] | None = None) -> float:
-    """The median seconds of a call, over up to 15 calls, begun within 12 seconds of warming up."""
-    for _ in range(6 if DEVICE == "cuda" else 1):  # a GPU compiles and captures in its first calls
+    """The median seconds of a call, over up to 15 calls after warming up."""
+    for _ in range(4 if DEVICE == "cuda" else 1):  # a GPU compiles and captures in its first calls
         seconds(warm_up or function)
     times: list[float] = []
-    while len(times) < 15 and sum(times) < 12:
+    while len(times) < 15 and sum(times) < ENOUGH_SECONDS:
         times.append(seconds(function))
     return statistics.median_low(times)
 

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tcsr import Dynamics, Motion
+from tcsr import Dynamics, Motion, in_eights
 from tcsr_lib.config import Config, UserError
 from tcsr_lib.system import machine, terminal
 
@@ -70,6 +70,9 @@ class Speed:
                         if isinstance(module, nn.Sequential) and type(first[0]) is nn.Conv2d:
                             module[0] = nn.Identity()
                             first[0] = MotionConv(motion, first[0])
+        for name, module in list(net.named_modules()) if self.compiled else []:
+            if type(module) is nn.Conv2d and module.in_channels % 8 and module.groups == 1:
+                net.set_submodule(name, PaddedConv(module))
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         return net.to(device=device, memory_format=layout)  # type: ignore[call-overload]
 
@@ -148,6 +151,19 @@ class MotionConv(nn.Conv2d):
         # With so few channels, a convolution is quicker if it is not channels-last.
         planes = self._conv_forward(stack.float(), weight.contiguous(), bias)
         return planes.to(stack.dtype, memory_format=torch.channels_last)
+
+
+class PaddedConv(nn.Conv2d):
+    """A convolution that pads its own input, which compiled code does while making that input.
+
+    Left to cuDNN, the padding would be another copy of it.
+    """
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        vars(self).update(vars(layer))  # its weights, stride and padding
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._conv_forward(in_eights(x), in_eights(self.weight), self.bias)
 
 
 class Folded(nn.Sequential):
