@@ -395,14 +395,16 @@ def test_compiled_code_is_kept_where_it_lasts_and_the_wait_is_announced(tmp_path
         train.Trainer(tcsr_lib.preset("smoke"), speed.Speed(compiled=True))
         from torch._inductor.runtime.cache_dir_utils import cache_dir
         print(cache_dir())
+        import warnings
+        warnings.warn("\\nOnline softmax is disabled on the fly")
     """
     environment = {"HOME": str(tmp_path)} | (
         {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / chosen)} if chosen else {}
     )
-    options = dict(env=environment, cwd=Path(train.__file__).parent, text=True)
-    notice, folder = subprocess.check_output(
-        [sys.executable, "-c", program], **options
-    ).splitlines()
+    options = dict(env=environment, cwd=Path(train.__file__).parent, text=True, capture_output=True)
+    printed = subprocess.run([sys.executable, "-c", program], check=True, **options)
+    notice, folder = printed.stdout.splitlines()
+    assert "softmax" not in printed.stderr
     assert folder == str(tmp_path / (chosen or ".cache/tcsr"))
     assert notice.startswith("Compiling.") and folder in notice
 

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import gc
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -127,8 +128,9 @@ def prepare_to_compile() -> None:
     if cache_dir() == os.path.abspath(default_cache_dir()):  # the user has chosen no other
         caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "tcsr")
+    warnings.filterwarnings("ignore", r"\s*Online softmax")  # a note for PyTorch's developers
     terminal.say(
-        "Compiling. The first time, expect 5 to 8 minutes with no progress shown."
+        "Compiling. The first time, expect 3 to 5 minutes with no progress shown."
         f" The code is kept in {cache_dir()}, so later starts are quick."
     )
 
