@@ -150,7 +150,7 @@ class Replay:
         """
         draw = self.draw_with_replacement if self.cfg.replacement else self.draw_distinct
         position, weight = draw(count, beta)
-        return self.batch(position, weight)
+        return self.batch(position, weight)  # torch 2.11 cannot compile `_replace` of a Batch
 
     def draw_with_replacement(self, count: int, beta: Tensor) -> tuple[Tensor, Tensor]:
         """Lay the chances end to end, and throw darts at them."""

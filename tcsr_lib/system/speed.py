@@ -71,9 +71,10 @@ class Speed:
                         if isinstance(module, nn.Sequential) and type(first[0]) is nn.Conv2d:
                             module[0] = nn.Identity()
                             first[0] = MotionConv(motion, first[0])
-        for name, module in list(net.named_modules()) if self.compiled else []:
-            if type(module) is nn.Conv2d and module.in_channels % 8 and module.groups == 1:
-                net.set_submodule(name, PaddedConv(module))
+        if self.compiled:
+            for name, module in list(net.named_modules()):
+                if type(module) is nn.Conv2d and module.in_channels % 8 and module.groups == 1:
+                    net.set_submodule(name, PaddedConv(module))
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         return net.to(device=device, memory_format=layout)  # type: ignore[call-overload]
 
@@ -259,7 +260,7 @@ class Lane:
         if not self.stream:
             yield
             return
-        if not self.used:
+        if not self.used:  # the first frames and weights may still be in the other queue
             self.catch_up()
             self.used = True
         with torch.cuda.stream(self.stream):
