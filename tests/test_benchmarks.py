@@ -233,17 +233,38 @@ def test_the_verdict_pairs_each_games_arms_and_uses_only_whole_seeds(tmp_path, m
     monkeypatch.setattr("sys.argv", ["verdict.py", str(tmp_path), "--pictures", str(tmp_path)])
     verdict.main()
     whole, unseen = capsys.readouterr().out.split("tuned on")
-    assert "26 games, 1 seed" in whole
-    assert "15 games, 1 seed" in unseen
-    assert "wins 26, loses 0 and ties 0" in whole
+    assert "Both arms have 26 games, 1 seed(s). TCSR wins 26, loses 0 and ties 0" in whole
+    assert "Both arms have 15 games, 1 seed" in unseen
     assert "mean with, less without: 0.050 [0.050, 0.050]" in whole
-    assert "without --tcsr 10.0 (10.0 to 10.0)" in whole
+    assert whole.count("10.0 (10.0 to 10.0)") == 2  # each arm's minutes
     assert {path.name for path in tmp_path.glob("*.png")} == {"benchmark.png", "gains.png"}
+
+
+@pytest.mark.parametrize("paired", [0, 3])
+def test_the_verdict_scores_an_arm_on_all_its_games_whatever_the_other_lacks(
+    paired, tmp_path, monkeypatch, capsys
+):
+    publish_pairs(tmp_path, [0.05] * 26)
+    for game in published.BENCHMARK[paired:]:
+        shutil.rmtree(tmp_path / f"{game}-efficientzero-0")
+    monkeypatch.setattr("sys.argv", ["verdict.py", str(tmp_path), "--pictures", str(tmp_path)])
+    verdict.main()
+    whole, _ = " ".join(capsys.readouterr().out.split()).split("tuned on")
+    assert "with --tcsr: 26 games, 1 seed(s) 1.300" in whole  # the mean of 0.05 ... 2.55
+    assert ("Both arms have 3 games" if paired else "No seed has both arms") in whole
+    assert (tmp_path / "gains.png").exists() == bool(paired)
+
+    figure = verdict.beside_published(verdict.read(tmp_path))
+    names = [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    assert [name for name in names if "Ours" in name] == [
+        "Ours with --tcsr: 10 minutes, one CPU core"
+    ]
 
 
 def test_with_one_seed_the_verdicts_interval_is_the_binomials(tmp_path):
     publish_pairs(tmp_path, [0.01, -0.01] * 13)
-    chance = verdict.over_games(stats.improvement, verdict.normalised(verdict.read(tmp_path)))
+    pairs = verdict.shared(verdict.read(tmp_path), list(verdict.ARMS), published.BENCHMARK)
+    chance = verdict.over_games(stats.improvement, verdict.normalised(pairs))
     assert chance == pytest.approx({"value": 13 / 26, "low": 8 / 26, "high": 18 / 26})
 
 
