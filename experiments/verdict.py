@@ -85,8 +85,9 @@ def over_games(statistic: stats.Statistic, scores: np.ndarray) -> stats.Estimate
 
 
 def size(runs: Runs) -> str:
-    _, games, seeds = normalised(runs).shape
-    return f"{games} games, {seeds} seed(s)"
+    arms = next(iter(runs.values()))
+    seeds = len(arms[0])
+    return f"{len(runs)} games, {seeds} seed(s)"
 
 
 def describe_arms(table: variants.Table, games: list[str]) -> str:
@@ -112,11 +113,12 @@ def describe_effect(table: variants.Table, games: list[str]) -> str:
     pairs = shared(table, list(ARMS), games)
     if not pairs:
         return "No seed has both arms of these games."
+    scores = normalised(pairs)
     gain = gains(pairs)
     tally = f"wins {sum(gain > 0)}, loses {sum(gain < 0)} and ties {sum(gain == 0)}"
     lines = [f"Both arms have {size(pairs)}. TCSR {tally}"]
     for name, statistic in STATISTICS.items():
-        lines.append(f"{name}: {tables.with_interval(over_games(statistic, normalised(pairs)))}")
+        lines.append(f"{name}: {tables.with_interval(over_games(statistic, scores))}")
     return "\n".join(lines)
 
 
