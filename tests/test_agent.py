@@ -104,6 +104,21 @@ def test_an_exported_agent_is_not_trained_over():
     assert train.train(cfg.replace(start_from="agent", out="more"))["updates"] == 1
 
 
+@pytest.mark.parametrize("kind", ["start_from", "offline"])
+def test_an_exported_agent_does_not_say_where_its_inputs_were_kept(kind):
+    home = Path("private").resolve()
+    train.train(tiny(updates=1, out=str(home / "first")))
+    inputs = {"start_from": str(home / "first")}
+    if kind == "offline":
+        evaluation.main([str(home / "first"), "--collect", str(home / "data")])
+        inputs = {"offline": (str(home / "data"),)}
+    train.train(tiny(updates=1, out="run", **inputs))
+    evaluation.main(["run", "--export", "agent"])
+    assert "private" in Path("run/config.json").read_text()
+    assert "private" not in Path("agent/config.json").read_text()
+    assert load_run("agent").cfg.method == load_run("run").cfg.method
+
+
 def test_the_agents_are_small_and_open():
     folders = sorted((ROOT / "agents").iterdir())
     assert len(folders) == 3

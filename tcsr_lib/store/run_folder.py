@@ -273,4 +273,15 @@ def export(run: str, out: str) -> None:
         weights = {name: x for name, x in weights.items() if name.startswith(PLAYING)}
     agent = {"learner": weights, "actions": learner.model.actions, "update": updates}
     files.write_tensors(folder.agent_file, agent)
-    files.write_json(folder.config_file, RunFolder(run).description() | {"out": ""})
+
+    # An agent is made to be shared, so it names its inputs without saying where they were kept.
+    named = compare.with_paths(cfg, lambda path: Path(path).resolve().name)
+    paths = {
+        "out": "",
+        "offline": named.offline,
+        "teachers": named.teachers,
+        "pretrained": named.pretrained,
+        "start_from": named.start_from,
+        "relative_paths": {name: f"../{name}" for name in named.inputs},
+    }
+    files.write_json(folder.config_file, RunFolder(run).description() | paths)
