@@ -121,9 +121,27 @@ def test_an_exported_agent_does_not_say_where_its_inputs_were_kept(kind):
 
 def test_the_agents_are_small_and_open():
     folders = sorted((ROOT / "agents").iterdir())
-    assert len(folders) == 3
-    assert [load_run(folder)[0].game for folder in folders] == [path.name for path in folders]
+    assert {folder.name: load_run(folder).cfg.game for folder in folders} == {
+        "Boxing": "Boxing",
+        "Breakout": "Breakout",
+        "RoadRunner": "RoadRunner",
+        "Shooters": "Carnival+Centipede+Phoenix+Pooyan",
+    }
     assert all(sum(file.stat().st_size for file in folder.iterdir()) < 2e6 for folder in folders)
+
+
+@pytest.mark.slow
+def test_the_student_is_fine_tuned_as_the_readme_says(capsys):
+    student = str(ROOT / "agents/Shooters")
+    command = ["--game", "Assault", "--xtra", "--pretrained", student, "--preset", "quick"]
+    short = "--steps 200 --updates 2 --eval-episodes 1 --eval-max-frames 100"
+    train.main([*command, *short.split(), "--device", "cpu", "--out", "run"])
+    assert "mixes in no source game's data" in capsys.readouterr().out
+
+    tuned = load_run("run")
+    assert tuned.cfg.reuses_latents  # or an update would cost more than one from scratch
+    before = load_run(student).learner.model.dynamics.scale
+    assert torch.allclose(tuned.learner.model.dynamics.scale, before, atol=0.02)
 
 
 @pytest.mark.slow
