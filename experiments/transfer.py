@@ -1,10 +1,12 @@
-"""Does XTRA help? Two shooters, each fine-tuned from the other four, against runs from scratch.
+"""Does XTRA help? Three games that its student has never seen, against runs from scratch.
 
     python experiments/transfer.py [--games Assault] [--seeds 0] [--arms scratch xtra] [--jobs 2]
 
+The arm `pretrained` fine-tunes agents/Shooters. The arm `xtra` makes such a student first, and
+mixes in its data. Its two ablations are run on the first game.
+
 It runs whatever results/transfer lacks, a thread to each run, and prints the table of all that is
-there. The ablations are run on the first game. Run it from the top of the checkout. Other flags go
-to train.py.
+there. Run it from the top of the checkout. Other flags go to train.py.
 """
 
 import itertools
@@ -21,11 +23,17 @@ from tcsr_lib.show import stats, tables
 from tcsr_lib.store.run_folder import RunFolder
 from tcsr_lib.system import terminal
 
-ARMS = {
-    "scratch": ["--all-actions"],
-    "xtra": ["--xtra"],
+TARGETS = ["Assault", "DemonAttack", "Seaquest"]
+SOURCES = ["Carnival", "Centipede", "Phoenix", "Pooyan"]
+ABLATIONS = {
     "no-mix-sources": ["--xtra", "--no-mix-sources"],
     "no-task-weights": ["--xtra", "--no-task-weights"],
+}
+ARMS = {
+    "scratch": ["--all-actions"],
+    "pretrained": ["--xtra", "--pretrained", "agents/Shooters"],
+    "xtra": ["--xtra"],
+    **ABLATIONS,
 }
 Scores = dict[tuple[str, str], dict[int, dict[int, float]]]  # by game and arm, seed, then steps
 
@@ -83,8 +91,9 @@ def table(scores: Scores) -> str:
 
 
 def main() -> None:
-    parser = batch.parser(__doc__, "transfer", ["Assault", "DemonAttack"], [0, 1, 2])
-    parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=ARMS)
+    parser = batch.parser(__doc__, "transfer", TARGETS, [0, 1, 2])
+    parser.add_argument("--arms", nargs="+", default=["scratch", "pretrained"], choices=ARMS)
+    parser.add_argument("--sources", nargs="+", default=SOURCES, metavar="GAME")
     args, flags = parser.parse_known_args()
     flags += ["--preset", args.preset, "--eval-every", str(quarter_way(args.preset))]
     with terminal.plain_errors():
@@ -92,9 +101,11 @@ def main() -> None:
         missing = {}
         for arm, game, seed in itertools.product(args.arms, games, args.seeds):
             name = f"{game}-{arm}-{args.preset}-s{seed}"
-            wanted = arm in ("scratch", "xtra") or game == games[0]
+            wanted = arm not in ABLATIONS or game == games[0]
             if wanted and not RunFolder(args.results / name).result():
                 missing[name] = ["--game", game, "--seed", str(seed), *ARMS[arm], *flags]
+                if arm != "scratch":
+                    missing[name] += "--sources", *args.sources
         for _ in batch.train_all(missing, args):
             for file in args.runs.glob("*/result.json"):  # XTRA's earlier stages too
                 if not RunFolder(args.results / file.parent.name).result():
