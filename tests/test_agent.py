@@ -126,6 +126,7 @@ def test_the_agents_are_small_and_open():
         "Breakout": "Breakout",
         "RoadRunner": "RoadRunner",
         "Shooters": "Carnival+Centipede+Phoenix+Pooyan",
+        "Shooters-deep": "Carnival+Centipede+Phoenix+Pooyan",
     }
     assert all(sum(file.stat().st_size for file in folder.iterdir()) < 2e6 for folder in folders)
 
