@@ -27,12 +27,12 @@ TARGETS = ["Assault", "DemonAttack", "Seaquest"]
 SOURCES = ["Carnival", "Centipede", "Phoenix", "Pooyan"]
 ABLATIONS = {
     "no-mix-sources": ["--xtra", "--no-mix-sources"],
-    "no-task-weights": ["--xtra", "--no-task-weights"],
+    "no-task-weights": ["--xtra", "--mix-sources", "--no-task-weights"],
 }
 ARMS = {
     "scratch": ["--all-actions"],
     "pretrained": ["--xtra", "--pretrained", "agents/Shooters"],
-    "xtra": ["--xtra"],
+    "xtra": ["--xtra", "--mix-sources"],
     **ABLATIONS,
 }
 Scores = dict[tuple[str, str], dict[int, dict[int, float]]]  # by game and arm, seed, then steps

@@ -182,7 +182,9 @@ class Config:
                 f" which takes {self.whole_rows(self.batch_size)} steps in {self.envs} environments"
             )
         for name in "sources", "pretrained", "load", "mix_sources", "task_weights":
-            if getattr(self, name) != FIELDS[name].default and not self.xtra:
+            default = FIELDS[name].default
+            usual = PRESETS[self.preset].get(name, default)
+            if getattr(self, name) not in (default, usual) and not self.xtra:
                 raise UserError(f"{flag(name)} is only for use with --xtra")
         if self.teachers and not self.offline:
             raise UserError("--teachers is only for use with --offline")

@@ -11,9 +11,10 @@ from fakes import RECIPE, Catch, labelled, make_learner, make_model, tiny, train
 from mcts_kernel import PUCT, Gumbel
 from properties import given
 from tables import DISCOUNT, both, flat_tables, random_options, random_tables, search
-from tcsr_lib import config
+from tcsr_lib import config, xtra
 from tcsr_lib.explore import LONGEST, Detours
 from tcsr_lib.planner import Plan, Planner
+from tcsr_lib.presets import PRESETS
 from tcsr_lib.run import clock
 from tcsr_lib.system.speed import Speed
 
@@ -234,8 +235,16 @@ def test_the_stored_latents_are_the_searches_and_are_the_targets(monkeypatch):
 def test_data_that_is_never_searched_has_its_targets_encoded():
     assert QUICK.reuses_latents and QUICK.replace(offline=("data",)).reuses_latents
     assert not QUICK.replace(offline=("data",), teachers=("teacher",)).reuses_latents
-    assert not QUICK.replace(xtra=True, pretrained="student").reuses_latents
-    assert QUICK.replace(xtra=True, pretrained="student", mix_sources=False).reuses_latents
+    assert not QUICK.replace(xtra=True, pretrained="student", mix_sources=True).reuses_latents
+    assert QUICK.replace(xtra=True, pretrained="student").reuses_latents
+
+
+def test_only_quick_fine_tunes_without_the_sources_data():
+    unmixed = [name for name in PRESETS if not config.preset(name, xtra=True).mix_sources]
+    assert unmixed == ["quick"]
+    assert xtra.datasets_of(config.preset("quick", xtra=True, pretrained="student")) == []
+    with pytest.raises(config.UserError, match="--mix-sources is only for use with --xtra"):
+        config.preset("paper", mix_sources=False)
 
 
 def test_drawing_with_replacement_follows_priority():
