@@ -168,6 +168,7 @@ class Config:
     whole_batches: bool = setting(False, "a student takes a whole batch from each game")
     pretrained: str = setting("", "the student to fine-tune, in place of making one")
     load: str = setting("all", "how much of it to load", "representation", "dynamics", "all")
+    warm_start: bool = setting(False, "fine-tune at the last discount and return; halve detours")
     mix_sources: bool = setting(True, "keep learning the source games while fine-tuning")
     task_weights: bool = setting(True, "weight a source by how its gradient agrees with ours")
 
@@ -353,10 +354,13 @@ class Config:
 
     def detours_at(self, update: int) -> float:
         """ε falls in a line, to 0 at 60% of the updates."""
-        return self.detours * max(0, 1 - update / (0.6 * self.updates))
+        first = self.detours / 2 if self.starts_warm else self.detours
+        return first * max(0, 1 - update / (0.6 * self.updates))
 
     def glide(self, first: float, last: float, update: int) -> float:
         """From `first` to `last` over half the updates, by the same factor in each."""
+        if self.starts_warm:
+            return last
         progress = min(1, 2 * update / self.updates)
         return first ** (1 - progress) * last**progress
 
@@ -401,6 +405,11 @@ class Config:
         return int(sequence.generate_state(1)[0]) >> 1  # the emulator takes 31 bits
 
     # XTRA's schedules.
+
+    @property
+    def starts_warm(self) -> bool:
+        """Whether to leave out what the schedules do for a model that knows nothing."""
+        return self.xtra and self.warm_start
 
     @property
     def snapshot_updates(self) -> list[int]:

@@ -108,6 +108,7 @@ QUICK = CPU | dict(  # 20 minutes of one core
     window_steps=96_000,  # a teacher that holds all its data scores more
     imitation=0.9,  # without it, a teacher can end below random play
     whole_batches=True,  # the student then keeps more of its teachers' skill
+    warm_start=True,  # a student has already learned to look far ahead
     mix_sources=False,  # batches this small give the sources weights near 0, for twice the work
 )
 

@@ -239,6 +239,17 @@ def test_data_that_is_never_searched_has_its_targets_encoded():
     assert QUICK.replace(xtra=True, pretrained="student").reuses_latents
 
 
+def test_a_warm_start_changes_the_schedules_of_fine_tuning_alone():
+    def schedules(cfg, update=0):
+        return pytest.approx((cfg.discount_at(update), cfg.td_steps_at(update), cfg.detours_at(0)))
+
+    assert schedules(QUICK.replace(xtra=True)) == (0.995, 3, 0.01)
+    assert schedules(QUICK.replace(xtra=True), update=5000) == (0.995, 3, 0.01)
+    assert schedules(QUICK.replace(xtra=True, warm_start=False)) == (0.97, 10, 0.02)
+    assert schedules(QUICK.replace(as_source=True)) == (0.97, 10, 0.02)
+    assert schedules(QUICK) == (0.97, 10, 0.02)
+
+
 def test_only_quick_fine_tunes_without_the_sources_data():
     unmixed = [name for name in PRESETS if not config.preset(name, xtra=True).mix_sources]
     assert unmixed == ["quick"]

@@ -33,6 +33,7 @@ FINE_TUNING = (
     "start_from",
     "all_actions",
     "load",
+    "warm_start",
     "mix_sources",
     "task_weights",
     "log_every",

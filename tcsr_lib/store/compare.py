@@ -32,6 +32,7 @@ NEEDS = {
     "value_visits": "gumbel",
     "noise_concentration": "noise_share",
     "priority_correction": "priority_exponent",
+    "warm_start": "xtra",
     "mix_sources": "xtra",
     "task_weights": "mix_sources",
     "dataset_steps": "snapshots",

@@ -13,7 +13,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -23,8 +23,6 @@ from tcsr import Dynamics, Motion, in_eights
 from tcsr_lib.config import Config, UserError
 from tcsr_lib.system import machine, terminal
 
-Net = TypeVar("Net", bound=nn.Module)
-Function = TypeVar("Function", bound=Callable[..., Any])
 Weights = dict[str, Tensor]
 
 
@@ -63,7 +61,7 @@ class Speed:
     def fixed_shapes(self) -> bool:
         return self.compiled or self.captured
 
-    def place(self, net: Net, device: str) -> Net:
+    def place[Net: nn.Module](self, net: Net, device: str) -> Net:
         if self.folded and device == "cpu":
             for module in list(net.modules()):
                 match list(module.children()):
@@ -83,7 +81,7 @@ class Speed:
         kind = "cuda" if device == "cuda" else "cpu"
         return torch.autocast(kind, torch.bfloat16, self.bf16, cache_enabled=False)
 
-    def freeze(self, net: Net) -> Net:
+    def freeze[Net: nn.Module](self, net: Net) -> Net:
         """A copy for inference, to be filled by `load`. With bf16 weights, no call casts them."""
         frozen = copy.deepcopy(net)
         for name, module in list(frozen.named_modules()) if self.folded else []:
@@ -102,7 +100,7 @@ class Speed:
         dtype = torch.bfloat16 if self.bf16 else torch.float32
         return frozen.to(dtype).eval().requires_grad_(False)
 
-    def compile(self, function: Function) -> Function:
+    def compile[Function: Callable[..., Any]](self, function: Function) -> Function:
         if not self.compiled:
             return function
         prepare_to_compile()
@@ -111,7 +109,7 @@ class Speed:
         compiled = torch.compile(function, fullgraph=True, dynamic=False)
         return cast(Function, torch._dynamo.config.patch(limits)(compiled))
 
-    def capture(self, function: Function) -> Function:
+    def capture[Function: Callable[..., Any]](self, function: Function) -> Function:
         return cast(Function, Captured(function)) if self.captured else function
 
     def release(self, function: Callable[..., Any]) -> None:
