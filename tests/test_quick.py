@@ -16,6 +16,7 @@ from tcsr_lib.explore import LONGEST, Detours
 from tcsr_lib.planner import Plan, Planner
 from tcsr_lib.presets import PRESETS
 from tcsr_lib.run import clock
+from tcsr_lib.store import compare
 from tcsr_lib.system.speed import Speed
 
 QUICK = config.preset("quick")
@@ -248,6 +249,8 @@ def test_a_warm_start_changes_the_schedules_of_fine_tuning_alone():
     assert schedules(QUICK.replace(xtra=True, warm_start=False)) == (0.97, 10, 0.02)
     assert schedules(QUICK.replace(as_source=True)) == (0.97, 10, 0.02)
     assert schedules(QUICK) == (0.97, 10, 0.02)
+    assert compare.why_idle(QUICK.replace(xtra=True), "first_discount") == "with --warm-start"
+    assert not compare.why_idle(QUICK, "first_discount")
 
 
 def test_only_quick_fine_tunes_without_the_sources_data():

@@ -51,12 +51,14 @@ OVERRULES = {
     "light_dynamics": "one_hot_actions",
     "gumbel": "noise_concentration noise_share",
     "xtra": "all_actions",
+    "starts_warm": "first_discount",
     "as_source": "all_actions",
     "offline": "all_actions steps envs max_frames random_share random_hold acting_every"
     " snapshots dataset_steps dataset_games first_temperature detours first_target_every",
     "teachers": "noise_concentration noise_share target_lag value_target reanalysed_share"
     " imitation first_discount stored_latents",
 }
+NO_FLAG = {"features": "on observations like these", "starts_warm": "with --warm-start"}
 
 
 def why_idle(cfg: Config, name: str) -> str:
@@ -66,7 +68,7 @@ def why_idle(cfg: Config, name: str) -> str:
         return "without " + " or ".join(map(flag, needs))
     for other, overruled in OVERRULES.items():
         if getattr(cfg, other) and name in overruled.split():
-            return "on observations like these" if other == "features" else f"with {flag(other)}"
+            return NO_FLAG.get(other, f"with {flag(other)}")
     return ""
 
 
