@@ -188,7 +188,7 @@ def test_the_lists_of_settings_name_real_ones():
     named += variants.WATCHING + variants.COLLECTING
     for name, others in [*compare.NEEDS.items(), *compare.OVERRULES.items()]:
         named += name, *others.split()
-    assert set(named) == config.FIELDS.keys()
+    assert set(named) == {*config.FIELDS, "starts_warm"}
     assert sorted([*compare.FREE, *compare.FIXED]) == sorted(config.FIELDS)
 
 
