@@ -1,7 +1,7 @@
 """What a compiled `paper` run asks of an H100, counted without one: launches, and bytes moved.
 
 Each piece is traced on the CPU. Its graphs are then given imaginary CUDA tensors, and Inductor
-schedules them as it would for the card. This leans on PyTorch's internals, as they are in 2.13.
+schedules them as it would for the card. This leans on PyTorch's internals, as of 2.16.
 """
 
 import argparse
