@@ -359,7 +359,7 @@ class Config:
 
     def glide(self, first: float, last: float, update: int) -> float:
         """From `first` to `last` over half the updates, by the same factor in each."""
-        if self.starts_warm:
+        if self.starts_warm:  # XTRA's student begins where this schedule ends
             return last
         progress = min(1, 2 * update / self.updates)
         return first ** (1 - progress) * last**progress

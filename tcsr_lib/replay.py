@@ -234,7 +234,8 @@ class Replay:
         k = j[: cfg.unroll + 1]
 
         # Old rewards were earned by a worse agent, so n shrinks with age. Offline data has no age.
-        ages = self.online and not cfg.first_td_steps
+        scheduled = cfg.first_td_steps or cfg.starts_warm  # these set n for all ages
+        ages = self.online and not scheduled
         age = (self.device_size - ahead[0]) * ages
         n = (self.td_steps - age // cfg.off_policy_steps).clamp(min=1)
 

@@ -249,8 +249,9 @@ def test_a_warm_start_changes_the_schedules_of_fine_tuning_alone():
     assert schedules(QUICK.replace(xtra=True, warm_start=False)) == (0.97, 10, 0.02)
     assert schedules(QUICK.replace(as_source=True)) == (0.97, 10, 0.02)
     assert schedules(QUICK) == (0.97, 10, 0.02)
-    assert compare.why_idle(QUICK.replace(xtra=True), "first_discount") == "with --warm-start"
-    assert not compare.why_idle(QUICK, "first_discount")
+    for name in "first_discount", "first_td_steps":
+        assert compare.why_idle(QUICK.replace(xtra=True), name) == "with --warm-start"
+        assert not compare.why_idle(QUICK, name)
 
 
 def test_only_quick_fine_tunes_without_the_sources_data():

@@ -118,6 +118,16 @@ def test_the_return_shortens_with_age():
     assert replay.batch(100 - ages).value[0].tolist() == [5, 5, 4, 4, 3, 2, 2]
 
 
+@pytest.mark.parametrize("first", [0, 9])
+def test_after_a_warm_start_the_return_has_one_length(first):
+    cfg = tiny(envs=1, steps=100, max_frames=4000, discount=1.0, first_td_steps=first)
+    replay, _ = fill(cfg, 100, lambda *_: 1000, reward=lambda *_: 1, value=lambda *_: 0)
+    replay.cfg = cfg.replace(xtra=True, warm_start=True)  # not sooner: `fill` needs three actions
+    replay.follow_schedules(0)
+    ages = torch.tensor([10, 30, 60, 100])
+    assert replay.batch(100 - ages).value[0].tolist() == [5, 5, 5, 5]
+
+
 @pytest.mark.parametrize("unroll, expected", [(5, [1, 2, 3, 4, 5]), (7, [1, 2, 3, 4, 5, 1, 2])])
 def test_the_prefix_restarts_at_the_same_step_in_every_row(unroll, expected):
     replay, _ = fill(tiny(unroll=unroll), 30, lambda *_: 100, reward=lambda *_: 7)

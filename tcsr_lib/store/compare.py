@@ -51,7 +51,7 @@ OVERRULES = {
     "light_dynamics": "one_hot_actions",
     "gumbel": "noise_concentration noise_share",
     "xtra": "all_actions",
-    "starts_warm": "first_discount",
+    "starts_warm": "first_discount first_td_steps",
     "as_source": "all_actions",
     "offline": "all_actions steps envs max_frames random_share random_hold acting_every"
     " snapshots dataset_steps dataset_games first_temperature detours first_target_every",
